@@ -1,0 +1,90 @@
+"""A rank: runs the jobs that its RankGroup sends, and reports how each ended."""
+
+import atexit
+import ctypes
+import errno
+import gc
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from launcher import console
+from launcher.errors import Stop, first_line
+from launcher.launch.group import Job, Outcome
+from launcher.launch.plan import Plan
+from launcher.recipe import load_recipe
+
+PR_SET_PDEATHSIG = 1
+
+
+def run_job(job: Job, plan: Plan, store: Path) -> None:
+    from launcher.training.world import World
+
+    command = load_recipe(job.program).command(job.command)
+    settings = command.settings.model_validate(job.settings)
+    world = World(plan, plan.precision(settings.precision), store, dry=job.settings.get("dry_run", False))
+    target = pkgutil.resolve_name(command.target) if isinstance(command.target, str) else command.target
+    gc.enable()
+    target(settings, world)
+
+
+def describe_failure(error: Exception) -> Outcome:
+    if isinstance(error, Stop):
+        if not error.status:
+            console.say(str(error))
+        return Outcome(error.status, str(error))
+    # safetensors wraps the operating system's error in its own.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+        return Outcome(
+            2,
+            f"The disk is full ({first_line(error)}). What was saved before is intact. Free some space "
+            "(python -m launcher cache clear), or move --cache_dir, then run again with --resume.",
+        )
+    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
+        return Outcome(2, f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
+    if isinstance(error, ModuleNotFoundError):
+        return Outcome(2, f"This needs the package {error.name}, which is missing. Run: pip install {error.name}")
+    trace = "".join(traceback.format_exception(error))
+    return Outcome(1, f"Rank {os.environ.get('RANK', 0)} failed: {first_line(error)}\n{trace}")
+
+
+def _redirect_output(log: Path) -> None:
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the launcher, even after kill -9
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.disable()  # collecting while torch is imported only costs time
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    plan, store = connection.recv()
+    console.silent = os.environ.get("RANK", "0") != "0"
+    while True:
+        try:
+            job = connection.recv()
+        except (EOFError, ConnectionError):
+            break
+        if job.log:
+            _redirect_output(job.log)
+        try:
+            run_job(job, plan, store)
+            outcome = Outcome()
+        except Exception as error:
+            outcome = describe_failure(error)
+        sys.stdout.flush()
+        connection.send(outcome)
+        if job.log:
+            gc.collect()  # the next trial needs this one's memory
+    atexit._run_exitfuncs()
+    os._exit(0)  # unloading torch module by module takes a second, and can hang on a broken process group
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""What a recipe tells the launcher, and the command line that follows from it."""
+
+import functools
+import importlib
+import runpy
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher import run_folder
+from launcher.errors import UserError, exit_on_stop
+from launcher.launch.group import STOP_SIGNALS, Job, RankGroup
+from launcher.launch.outer import inspect_outer, is_surplus_process
+from launcher.launch.plan import make_plan
+from launcher.settings.base import LaunchSettings, RunSettings
+from launcher.settings.parse import parse
+
+# Called in every rank with (settings, world). As "module:function" it keeps torch out of --help.
+Target = str | Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Command:
+    settings: type[LaunchSettings]
+    target: Target
+    positionals: tuple[str, ...] = ()
+    one_process: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    settings: type[RunSettings]
+    train: Target
+    commands: dict[str, Command] = field(default_factory=dict)
+    presets: Path | None = None
+
+    def command(self, name: str) -> Command:
+        return Command(self.settings, self.train) if name == "train" else self.commands[name]
+
+    def parse(self, argv: Sequence[str], program: str) -> tuple[str, LaunchSettings]:
+        name, flags = (argv[0], argv[1:]) if argv and argv[0] in ("train", *self.commands) else ("train", argv)
+        command = self.command(name)
+        prog, epilog = invocation(program), ""
+        if name != "train":
+            prog += f" {name}"
+        elif self.commands:
+            lines = [f"  {word:10}{other.settings.__doc__}" for word, other in self.commands.items()]
+            epilog = "\n".join(["commands, each with its own --help:", *lines])
+        options: dict[str, Any] = {"positionals": command.positionals, "presets": self.presets, "epilog": epilog}
+        return name, parse(command.settings, flags, prog, **options)
+
+    def main(self, argv: Sequence[str] | None = None, program: str | None = None) -> None:
+        if is_surplus_process():
+            return
+        program = program or _running_program()
+        with exit_on_stop():
+            name, settings = self.parse(sys.argv[1:] if argv is None else argv, program)
+            outer = inspect_outer(len(sys.argv) - 1)
+            plan = make_plan(settings, outer, one_process=self.command(name).one_process)
+            plan.precision(settings.precision)
+            folder = None
+            if isinstance(settings, RunSettings):
+                folder = settings.output_dir or run_folder.new_name(self.name)
+                settings = settings.model_copy(update={"output_dir": folder})
+                if plan.machine_rank == 0 and not settings.dry_run:
+                    run_folder.check_usable(folder, settings)
+            if folder or plan.gpus:
+                plan.show()
+            with RankGroup(plan, outer.environment) as group:
+                _forward_signals(group)
+                outcome = group.run(Job(program, name, settings.model_dump(mode="json")))
+            if outcome.status and folder:
+                run_folder.record_end(folder, outcome.status, outcome.message)
+            outcome.check()
+
+
+def _forward_signals(group: RankGroup) -> None:
+    """A first signal lets the ranks save; a second Ctrl-C ends them at once."""
+    seen: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        group.send_signal(signal.SIGKILL if number == signal.SIGINT and number in seen else number)
+        seen.append(number)
+
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays nohup
+            signal.signal(number, forward)
+
+
+def _running_program() -> str:
+    main = sys.modules["__main__"]
+    return main.__spec__.name.removesuffix(".__main__") if main.__spec__ else str(Path(sys.argv[0]).absolute())
+
+
+def invocation(program: str) -> str:
+    return f"python {program}" if program.endswith(".py") else f"python -m {program}"
+
+
+@functools.cache
+def load_recipe(program: str) -> Recipe:
+    """The Recipe that a module, a package's __main__ or a script defines."""
+    try:
+        if program.endswith(".py"):
+            names = runpy.run_path(program)
+        else:
+            module = importlib.import_module(program)
+            names = vars(importlib.import_module(f"{program}.__main__") if hasattr(module, "__path__") else module)
+    except (ImportError, FileNotFoundError) as error:
+        raise UserError(f"Cannot load the recipe {program}: {error}. Name one such as recipes.reward.") from error
+    for value in names.values():
+        if isinstance(value, Recipe):
+            return value
+    raise UserError(f"{program} defines no launcher.recipe.Recipe. Name a recipe such as recipes.reward.")

@@ -1,0 +1,138 @@
+"""Flags and a settings file, turned into validated settings."""
+
+import argparse
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from launcher.errors import UserError
+from launcher.settings.base import RunSettings, Section, flatten
+
+S = TypeVar("S", bound=Section)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read {path} as YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold `name: value` lines.")
+    return content
+
+
+def fields(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog: str) -> Parser:
+    parser = Parser(
+        prog=prog,
+        usage=" ".join([prog, *map(str.upper, positionals), "[flags]"]),
+        description=schema.__doc__,
+        epilog=epilog,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    if issubclass(schema, RunSettings):
+        parser.add_argument("--settings", metavar="FILE", help="recipe YAML or a preset's name; flags win over it")
+    groups: dict[str, Any] = {"": parser}
+    for name, field in fields(schema):
+        shown = isinstance(field.default, str | int | float) and field.default is not False
+        text = f"{field.description}{f' (default: {field.default})' if shown else ''}".replace("%", "%%")
+        if name in positionals:
+            parser.add_argument(name, metavar=name.upper(), help=text)
+            continue
+        section = name.rpartition(".")[0]
+        if section not in groups:
+            groups[section] = parser.add_argument_group(section)
+        shape: dict[str, Any] = {"metavar": "|".join(_choices(field.annotation)) or "X"}
+        if field.annotation is bool:
+            shape = {"nargs": "?", "const": True, "metavar": "BOOL"}
+        elif get_origin(field.annotation) in (tuple, dict):
+            shape["nargs"] = "+"
+        groups[section].add_argument(f"--{name}", dest=name, help=text, **shape)
+    return parser
+
+
+def _settings_file(name: str, presets: Path | None) -> dict[str, Any]:
+    shipped = {path.stem: path for path in presets.glob("*.yaml")} if presets else {}
+    path = Path(name) if Path(name).is_file() else shipped.get(name)
+    if path is None:
+        raise UserError(f"--settings {name} is no file and no preset. Presets: {', '.join(sorted(shipped)) or 'none'}.")
+    return flatten(read_yaml(path))
+
+
+def _unknown(name: str, known: Sequence[str]) -> UserError:
+    same_ending = [flag for flag in known if flag.endswith(f".{name}")]
+    close = same_ending or difflib.get_close_matches(name, known, 1)
+    hint = f"Did you mean --{close[0]}?" if close else "See --help."
+    return UserError(f"There is no setting --{name}. {hint}")
+
+
+def _validate(schema: type[S], values: dict[str, Any]) -> S:
+    known = dict(fields(schema))
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        if name not in known:
+            raise _unknown(name, list(known))
+        if value in ("None", ["None"]):  # how a wandb agent spells null
+            value = None if known[name].default in (None, ()) else "none"
+        section, _, key = name.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[key] = value
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            flag = ".".join(map(str, problem["loc"][:2]))
+            flag = flag if flag in known else flag.partition(".")[0]
+            message = problem["msg"].removeprefix("Value error, ")
+            problems.append(f"--{flag} {values.get(flag, '')}: {message}" if flag in known else message)
+        raise UserError("\n".join(problems)) from error
+
+
+def parse(
+    schema: type[S],
+    argv: Sequence[str],
+    prog: str,
+    *,
+    positionals: Sequence[str] = (),
+    presets: Path | None = None,
+    epilog: str = "",
+) -> S:
+    argv = [_with_underscores(word) for word in argv]
+    namespace, extra = _parser(schema, prog, positionals, epilog).parse_known_args(argv)
+    if extra and extra[0].startswith("--"):
+        raise _unknown(extra[0][2:].partition("=")[0], [name for name, _ in fields(schema)])
+    if extra:
+        raise UserError(f"Did not expect {extra[0]!r}. See {prog} --help.")
+    flags = vars(namespace)
+    from_file = _settings_file(flags.pop("settings"), presets) if "settings" in flags else {}
+    return _validate(schema, from_file | flags)
+
+
+def _with_underscores(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") and " " not in name else word

@@ -1,0 +1,1 @@
+"""Sweep spec to trials to GPU pool to leaderboard. Imports no torch."""

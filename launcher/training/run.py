@@ -1,0 +1,190 @@
+"""A live training run: its folder, its log of metrics and its summary. Only the first rank writes."""
+
+import json
+import os
+import resource
+import secrets
+import shlex
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import yaml
+
+from launcher import console, run_folder
+from launcher.errors import Stop, UserError
+from launcher.run_folder import CHECKPOINTS, METRICS, MODEL, REPORT, SETTINGS
+from launcher.settings.base import RunSettings, flatten
+from launcher.settings.parse import read_yaml
+from launcher.storage import atomic, finite, remove, remove_drafts
+from launcher.training import checkpoints
+from launcher.training.optimizer import trained_parameters
+from launcher.training.sharding import whole
+from launcher.training.tracking import Tracker
+from launcher.training.world import World
+
+# These never change what is learned, so a resumed run may.
+FREE_ON_RESUME = (
+    *("wandb.", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.log_every"),
+    *("train.save_every", "train.save_minutes", "train.keep_checkpoints", "data.padding", "model.attention"),
+)
+
+
+def show_settings(settings: RunSettings, world: World) -> None:
+    console.say(yaml.safe_dump(settings.experiment() | {"precision": world.precision}, sort_keys=False))
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+class Run:
+    """`inputs` fingerprints what settings only name, such as data and base weights; a resume must find them equal."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        world: World,
+        inputs: dict[str, str] | None = None,
+        data: dict[str, Any] | None = None,
+    ) -> None:
+        assert settings.output_dir
+        self.settings = settings.model_copy(update={"precision": world.precision})
+        self.world, self.folder = world, settings.output_dir
+        self.tracker = Tracker()
+        self.started = time.monotonic()
+        self.summary: dict[str, Any] = {
+            "status": "running",
+            "processes": world.size,
+            "gpus": [gpu.index for gpu in world.plan.gpus],
+            "precision": world.precision,
+            "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+            "inputs": inputs or {},
+            "data": data or {},
+            "metrics": {},
+        }
+        self.checkpoint: tuple[Path, dict[str, Any]] | None = None
+        self.metrics_bytes = 0
+        world.token_budget = settings.train.micro_batch_tokens or world.token_budget
+        torch.manual_seed(settings.seed)
+
+    def __enter__(self) -> Self:
+        if self.world.is_main:
+            self.lock = run_folder.lock(self.folder)
+        try:
+            finished, self.checkpoint = self.world.from_main(self._open)
+            if finished:
+                raise AlreadyFinished(f"{self.folder} has already finished.")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.world.is_main:
+            self.tracker.finish({}, failed=True)  # does nothing after `finish`
+            self.lock.release()
+
+    def _open(self) -> tuple[bool, tuple[Path, dict[str, Any]] | None]:
+        run_folder.check_usable(self.folder, self.settings)
+        remove_drafts(self.folder)
+        earlier = run_folder.read_summary(self.folder)
+        checkpoint = None
+        if earlier and self.settings.resume and (self.folder / SETTINGS).is_file():
+            checkpoint = checkpoints.newest_whole(self.folder / CHECKPOINTS)
+            if checkpoint or earlier["status"] == "finished":
+                self._check_same_run(earlier)
+            if earlier["status"] == "finished":
+                return True, None
+            self.summary["wandb_id"] = earlier["wandb_id"]
+        else:
+            run_folder.empty(self.folder)
+        run_folder.write_summary(self.folder, self.summary)
+        with atomic(self.folder / SETTINGS) as draft:
+            draft.write_text(yaml.safe_dump(self.settings.experiment(), sort_keys=False))
+        self.metrics_bytes = checkpoint[1]["metrics_bytes"] if checkpoint else 0
+        with (self.folder / METRICS).open("ab") as file:
+            self.metrics_bytes = min(self.metrics_bytes, file.tell())
+            file.truncate(self.metrics_bytes)
+        self.tracker.start(self.settings, self.folder, self.summary["wandb_id"])
+        return False, checkpoint
+
+    def _check_same_run(self, earlier: dict[str, Any]) -> None:
+        before, now = flatten(read_yaml(self.folder / SETTINGS)), flatten(self.settings.experiment())
+        changes = [
+            f"--{name} was {before[name]} and is now {value}"
+            for name, value in now.items()
+            if before.get(name, value) != value and not name.startswith(FREE_ON_RESUME)
+        ]
+        changes = changes or [
+            f"the {name} changed" for name, key in self.summary["inputs"].items() if earlier["inputs"].get(name) != key
+        ]
+        if changes:
+            raise UserError(f"Cannot resume {self.folder}: {'; '.join(changes)}. Undo that, or use a new --output_dir.")
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        if self.world.is_main:
+            row = {"step": step} | values
+            with (self.folder / METRICS).open("a") as file:
+                file.write(json.dumps(finite(row)) + "\n")
+                self.metrics_bytes = file.tell()
+            self.tracker.log(row)
+
+    def history(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.folder / METRICS).read_text().splitlines()]
+
+    def save_model(self, model: torch.nn.Module, write: Callable[[Path, dict[str, torch.Tensor]], None]) -> None:
+        """Every rank calls this. The first calls `write` with a folder and the trained parameters, whole."""
+        trained = {}
+        for name, parameter in trained_parameters(model).items():
+            value = whole(parameter)
+            if self.world.is_main:
+                trained[name] = value.cpu().contiguous()
+        if not all(value.isfinite().all() for value in trained.values()):
+            raise Stop("The trained weights are not finite, so they were not saved. Lower --train.learning_rate.")
+        if self.world.is_main:
+            with atomic(self.folder / MODEL) as draft:
+                draft.mkdir()
+                write(draft, trained)
+
+    def finish(self, metrics: dict[str, float], **details: Any) -> None:
+        if not self.world.is_main:
+            return
+        best = {}
+        for name, pick in (("validation/loss", min), ("validation/accuracy", max)):
+            if values := [row[name] for row in (*self.history(), metrics) if row.get(name) is not None]:
+                best[f"best/{name}"] = pick(values)
+        self.summary |= details | {"status": "finished", "metrics": metrics, "best": best}
+        self.summary |= {"seconds": time.monotonic() - self.started}
+        self.summary |= {"peak_memory_gib": peak_memory_gib(self.world.device)}
+        if self.settings.wandb.upload_report and (self.folder / REPORT).exists():
+            self.tracker.upload_page(self.folder / REPORT)
+        counts = {f"data/{name}": value for name, value in self.summary["data"].items() if isinstance(value, int)}
+        self.tracker.finish(metrics | best | counts, failed=False)
+        run_folder.write_summary(self.folder, self.summary)
+        if not self.settings.train.save_every:
+            remove(self.folder / CHECKPOINTS)
+        console.show_table(["result", "value"], rows_with_intervals(metrics))
+        console.say(f"Saved in {self.folder}")
+        if self.tracker.mode == "offline":
+            console.say(f"wandb logged offline. To upload: wandb sync {shlex.quote(str(self.folder))}/wandb/offline-*")
+
+
+class AlreadyFinished(Stop):
+    """A requeued job may ask to resume a run that is done. That is no failure."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=0)
+
+
+def rows_with_intervals(metrics: dict[str, float]) -> list[tuple[str, str]]:
+    rows = []
+    for name, value in metrics.items():
+        if not name.endswith(("_low", "_high")):
+            low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+            rows.append((name, console.number(value) + ("" if low is None else f"  (95%: {low:.3f} to {high:.3f})")))
+    return rows

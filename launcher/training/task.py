@@ -1,0 +1,30 @@
+"""What a recipe hands the loop."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+
+# Name to (sum, count). The loop divides only after adding over all passes and ranks.
+Sums = dict[str, tuple[torch.Tensor, torch.Tensor | float]]
+
+
+class Task(ABC):
+    model: torch.nn.Module  # on the rank's device; the parameters that require gradients are trained, in fp32
+    costs: np.ndarray  # one integer per training example; for text, its tokens
+    metrics: tuple[str, ...] = ("loss",)  # the keys that `loss` may return
+    unit: str = "tokens"  # what a cost counts
+    autocast: bool = True  # False if the model sees to its own precision
+
+    @abstractmethod
+    def collate(self, indices: np.ndarray) -> Any:
+        """One forward pass's input, from these training examples."""
+
+    @abstractmethod
+    def loss(self, batch: Any) -> Sums:
+        """The summed loss under "loss", and any other training metrics."""
+
+    def evaluate(self) -> dict[str, float]:
+        """Validation metrics, the same on every rank. The lowest "validation/loss" marks the best weights."""
+        return {}

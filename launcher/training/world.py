@@ -1,0 +1,142 @@
+"""This rank's place among the others: its device, its precision, and work divided between ranks."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list, gather_object
+
+from launcher import console
+from launcher.errors import UserError
+from launcher.launch.gpus import USE_CPU
+from launcher.launch.plan import Plan
+from launcher.settings.base import Precision
+from launcher.training.schedule import balance, micro_batches
+
+T = TypeVar("T")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MEMORY_ADVICE = (
+    "Try --train.gradient_checkpointing, a lower --data.max_length, --model.quantization 8bit or 4bit, "
+    "--precision bf16, or --config accelerate_configs/fsdp.yaml."
+)
+
+
+class World:
+    def __init__(self, plan: Plan, precision: Precision, store: Path | None = None, *, dry: bool = False) -> None:
+        self.plan, self.precision, self.dtype = plan, precision, DTYPES[precision]
+        self.rank, self.size = int(os.environ.get("RANK", 0)), plan.processes * plan.machines
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.is_main = self.rank == 0
+        on_gpu = bool(plan.gpus) and not dry
+        if on_gpu:
+            _bind(self.local_rank)
+        if self.size > 1 and not dist.is_initialized():
+            self._meet(store, on_gpu)
+        self.accelerator = Accelerator(cpu=not on_gpu)
+        self.device = torch.device("cuda", self.local_rank) if on_gpu else torch.device("cpu")
+        self.token_budget = 8192 if plan.gpus else 1024
+
+    def _meet(self, path: Path | None, on_gpu: bool) -> None:
+        store: dist.Store
+        if self.plan.meeting_address:
+            host, _, port = self.plan.meeting_address.rpartition(":")
+            serves = self.is_main and not self.plan.store_is_served
+            store = dist.TCPStore(host, int(port), is_master=serves, timeout=timedelta(minutes=15))
+        else:
+            store = dist.FileStore(str(path), self.size)
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore("launcher", store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(hours=12),  # ranks may wait for a download or another run's features
+            device_id=torch.device("cuda", self.local_rank) if on_gpu else None,
+        )
+
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        half = enabled and self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    def gather(self, items: list[T]) -> list[T]:
+        """All ranks' items, on every rank, in rank order."""
+        return list(gather_object(items))
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Compute on the first rank, and give every rank the result."""
+        result: T = broadcast_object_list([compute() if self.is_main else None])[0]
+        return result
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def passes(self, indices: np.ndarray, costs: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+        """This rank's forward passes over its share of the examples, each with whether it counts.
+
+        Sharded layers need every rank in every pass, so there a rank that is done makes passes that do not count.
+        """
+        shares = balance(indices, costs, self.size)
+        mine = micro_batches(shares[self.rank], costs, self.token_budget)
+        yield from ((batch, True) for batch in mine)
+        if self.plan.shard:
+            most = max(len(micro_batches(share, costs, self.token_budget)) for share in shares)
+            for _ in range(most - len(mine)):
+                yield indices[[costs[indices].argmin()]], False
+
+    def within_memory(self, work: Callable[[], T], costs: np.ndarray) -> T:
+        """Run `work` over examples of these costs, with a lower token budget each time that memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                pass  # leaving the handler frees the failed attempt's tensors
+            if self.plan.shard:
+                raise UserError(f"Out of GPU memory. Lower --train.micro_batch_tokens. {MEMORY_ADVICE}")
+            if self.token_budget <= costs.min() or len(costs) == 1:
+                raise UserError(f"Out of GPU memory on one example (up to {costs.max():,} tokens). {MEMORY_ADVICE}")
+            self.token_budget = max(1, min(self.token_budget, int(costs.sum())) // 2)
+            print(f"Rank {self.rank} ran out of memory; retrying with {self.token_budget:,} tokens a pass.", flush=True)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def map(
+        self,
+        compute: Callable[[np.ndarray], T],
+        indices: np.ndarray,
+        costs: np.ndarray,
+        bar: console.Bar | None = None,
+    ) -> list[tuple[np.ndarray, T]]:
+        """Compute each example once over all ranks; every rank gets every (examples, result) pair."""
+
+        def my_share() -> list[tuple[np.ndarray, T]]:
+            results = []
+            for batch, counts in self.passes(indices, costs):
+                result = compute(batch)
+                if counts:
+                    results.append((batch, result))
+                    if bar:
+                        bar.advance(int(costs[batch].sum()) * self.size)
+            return results
+
+        return self.gather(self.within_memory(my_share, costs[indices])) if len(indices) else []
+
+
+def _bind(local_rank: int) -> None:
+    try:
+        torch.cuda.set_device(local_rank)
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        cause = error if torch.version.cuda else f"torch {torch.__version__} is a build without CUDA"
+        raise UserError(
+            f"This host has GPUs, but torch cannot use them: {cause}. "
+            f"Install a CUDA build of torch that suits the driver in nvidia-smi. {USE_CPU}"
+        ) from error

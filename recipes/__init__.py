@@ -1,0 +1,1 @@
+"""Training recipes. Each imports recipes.common and launcher, never another recipe."""

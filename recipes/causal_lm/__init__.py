@@ -1,0 +1,1 @@
+"""Causal language-model fine-tuning on text or chat data."""

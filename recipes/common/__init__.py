@@ -1,0 +1,1 @@
+"""What text recipes share: files, tokenizers, backbones and token trees."""

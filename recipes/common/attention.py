@@ -1,0 +1,150 @@
+"""Attention over a token tree, registered with transformers so that stock models can use it.
+
+Each branch's queries attend to its path, causally and aligned at the path's end.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from launcher.errors import UserError
+from recipes.common.trees import Tree
+
+NAME = "token_tree"
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class TreeLayout:
+    """A tree's indices and masks on the device, built once and shared by all layers."""
+
+    def __init__(self, tree: Tree, device: torch.device, kernel: "Kernel") -> None:
+        self.device, self.kernel = device, kernel
+        self.query_lengths, self.key_lengths = tree.branch_lengths, [len(path) for path in tree.branch_paths]
+        shares = self.query_lengths != self.key_lengths
+        self.key_index = to_device(np.concatenate(tree.branch_paths), device) if shares else None
+        self.masks: dict[tuple[int, int, int | None], Tensor] = {}
+
+    def along_paths(self, states_THD: Tensor) -> Tensor:
+        return states_THD if self.key_index is None else states_THD.index_select(0, self.key_index)
+
+    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (queries, keys, window) not in self.masks:
+            key_positions = torch.arange(keys, device=self.device)
+            behind = key_positions[keys - queries :, None] - key_positions
+            hidden = (behind < 0) | (behind >= (window or keys))
+            self.masks[queries, keys, window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self.masks[queries, keys, window]
+
+    @cached_property
+    def offsets(self) -> list[Tensor]:
+        sums = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (self.query_lengths, self.key_lengths))
+        return [to_device(offsets, self.device) for offsets in sums]
+
+
+# (queries, keys along paths, values along paths, layout, scale, sliding window, dropout), all as [tokens, heads, width]
+Kernel = Callable[[Tensor, Tensor, Tensor, TreeLayout, float | None, int | None, float], Tensor]
+
+
+def _repeat_heads(states_THD: Tensor, heads: int) -> Tensor:
+    return states_THD if states_THD.shape[1] == heads else states_THD.repeat_interleave(heads // states_THD.shape[1], 1)
+
+
+def sdpa_kernel(
+    query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None, dropout: float
+) -> Tensor:
+    """One SDPA call per branch, so nothing is spent on tokens of other texts."""
+    if query.is_cuda:  # the fused kernel that takes masks does not take grouped heads
+        key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
+    branches = (query.split(tree.query_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths))
+    outputs = []
+    for q, k, v in zip(*branches, strict=True):
+        own, shared = len(q), len(k) - len(q)
+        mask = None
+        if (window and len(k) > window) or shared * 4 > own:
+            mask = tree.mask(own, len(k), window, q.dtype)
+        elif shared:  # a few idle queries in front buy the causal kernel, which skips masked blocks
+            q = F.pad(q, (0, 0, 0, 0, shared, 0))
+        q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
+        output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, **options)
+        output = output.squeeze(0).transpose(0, 1)
+        outputs.append(output if len(output) == own else output[shared:])
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def varlen_kernel(
+    query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None, dropout: float
+) -> Tensor:
+    """All branches in one variable-length flash attention call."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+    query_offsets, key_offsets = tree.offsets
+    longest = max(tree.query_lengths), max(tree.key_lengths)
+    span = (window - 1 if window else -1, 0)
+    output = varlen_attn(query, key, value, query_offsets, key_offsets, *longest, scale=scale, window_size=span)
+    assert isinstance(output, Tensor)
+    return output
+
+
+KERNELS: dict[str, Kernel] = {"sdpa": sdpa_kernel, "varlen": varlen_kernel}
+
+
+def checked(kernel: Kernel) -> Kernel:
+    """The kernel, with its first call compared against attention written out in fp32."""
+    pending = True
+
+    def run(*arguments: Any) -> Tensor:
+        nonlocal pending
+        output = kernel(*arguments)
+        if pending:
+            pending = False
+            _compare_with_plain(output, *arguments[:-1])
+        return output
+
+    return run
+
+
+@torch.no_grad()
+def _compare_with_plain(
+    output: Tensor, query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None
+) -> None:
+    lengths = (tree.query_lengths, tree.query_lengths, tree.key_lengths, tree.key_lengths)
+    with torch.autocast(output.device.type, enabled=False):
+        for got, q, k, v in zip(*map(torch.split, (output, query, key, value), lengths), strict=True):
+            got, q, k, v = (states[:, 0].float() for states in (got[-256:], q[-256:], k, v))  # the first head
+            scores = q @ k.T * (scale or q.shape[-1] ** -0.5) + tree.mask(len(q), len(k), window, output.dtype)
+            expected = scores.softmax(-1) @ v
+            if (got - expected).norm() > 0.05 * expected.norm():
+                raise UserError(
+                    "The attention kernel disagrees with plain attention on this machine. "
+                    "Use --model.attention sdpa, or --data.padding longest for the model's own attention."
+                )
+
+
+def tree_attention(
+    module: torch.nn.Module,
+    query_BHTD: Tensor,
+    key_BHTD: Tensor,
+    value_BHTD: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    token_tree: TreeLayout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    # Under autocast the rotary embedding can leave queries and keys in fp32.
+    query, key, value = (s.squeeze(0).transpose(0, 1).to(value_BHTD.dtype) for s in (query_BHTD, key_BHTD, value_BHTD))
+    key, value = token_tree.along_paths(key), token_tree.along_paths(value)
+    return token_tree.kernel(query, key, value, token_tree, scaling, sliding_window, dropout)[None], None

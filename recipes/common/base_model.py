@@ -1,0 +1,111 @@
+"""Finding a base model, telling whether its weights changed, and whether it fits. Loads no weights."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import UserError, first_line
+from launcher.storage import digest, file_digest, write_json
+
+# Architectures whose packed results the tests compare with plain ones. Others run as ordinary padded batches.
+PACKED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_neox", "opt"}
+
+
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        text = f"{error} {error.__cause__!r}".lower()
+        if "gatedrepo" in text or "gated repo" in text:
+            fix = f"It is gated: accept its terms at https://huggingface.co/{name} and run `hf auth login`."
+        elif "trust_remote_code" in text:
+            fix = "It comes with its own code. If you trust that, pass --model.trust_remote_code."
+        elif "connect" in text or "offline" in text:
+            fix = "Check the name and the network, or download the model elsewhere and name its folder."
+        else:
+            fix = "Check the spelling of the hub name or folder; a private model needs `hf auth login`."
+        raise UserError(f"Cannot load the model {name}: {first_line(error)}\n{fix}") from error
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str
+    revision: str | None  # the hub's commit
+    fingerprint: str
+    config: Any
+    trust_remote_code: bool = False
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def layers(self) -> int:
+        return int(self.text_config.num_hidden_layers)
+
+    @property
+    def packs(self) -> bool:
+        return self.config.model_type in PACKED_TYPES and not getattr(self.config, "use_bidirectional_attention", False)
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether its first N layers and its final norm make a model of their own."""
+        return self.packs and getattr(self.config, "do_layer_norm_before", True)
+
+    @property
+    def positions(self) -> int | None:
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        limit = getattr(self.text_config, "max_position_embeddings", None)
+        if rope.get("rope_type") == "longrope":  # beyond this, a text's result depends on its batch mates
+            return getattr(self.text_config, "original_max_position_embeddings", None) or rope.get(
+                "original_max_position_embeddings", limit
+            )
+        return limit
+
+    def max_length(self, requested: int | None, default: int) -> int:
+        if requested and self.positions and requested > self.positions:
+            raise UserError(
+                f"--data.max_length {requested} is beyond the {self.positions} positions of {self.name}. "
+                f"Use {self.positions} or less."
+            )
+        return requested or min(default, self.positions or default)
+
+    def cut_config(self, layers: int | None) -> Any:
+        config = copy.deepcopy(self.config)
+        if layers and layers < self.layers:
+            config.num_hidden_layers = layers
+            if getattr(config, "layer_types", None):
+                config.layer_types = config.layer_types[:layers]
+        return config
+
+
+def find_base_model(name: str, revision: str | None, cache_dir: Path, trust_remote_code: bool = False) -> BaseModel:
+    from transformers import AutoConfig
+    from transformers.utils import cached_file
+
+    folder = Path(name)
+    if (folder / "summary.json").is_file() and not (folder / "config.json").is_file():
+        raise UserError(f"{name} is a run's folder. Export it first and name the export, or use --model.init_from.")
+    if (folder.is_dir() or name.startswith(("/", "."))) and not (folder / "config.json").is_file():
+        raise UserError(f"There is no model in {name}: it needs a config.json. Check the path.")
+    with hub_errors(name):
+        revision = None if folder.is_dir() else Path(cached_file(name, "config.json", revision=revision)).parent.name
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    return BaseModel(name, revision, revision or _folder_fingerprint(folder, cache_dir), config, trust_remote_code)
+
+
+def _folder_fingerprint(folder: Path, cache_dir: Path) -> str:
+    """A hash of the content, remembered by size and change time, since large weights take a while to read."""
+    files = sorted([folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
+    memo = cache_dir / "fingerprints" / f"{digest(stamps)}.json"
+    if not memo.is_file():
+        write_json(memo, digest([file_digest(path) for path in files]))
+    return str(json.loads(memo.read_text()))

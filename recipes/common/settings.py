@@ -1,0 +1,87 @@
+"""Settings that the text recipes share. Imports no torch."""
+
+from typing import ClassVar, Literal
+
+from launcher.settings.base import (
+    Folder,
+    LaunchSettings,
+    Location,
+    Locations,
+    RunSettings,
+    Section,
+    WordMap,
+    Words,
+    option,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Quantization = Literal["none", "8bit", "4bit"]
+Padding = Literal["none", "longest", "max_length"]
+Truncation = Literal["none", "right", "left"]
+Tuning = Literal["frozen", "lora", "full"]
+
+
+class ModelSettings(Section):
+    name: Location | None = option(None, f"hub name or folder (default: {DEFAULT_MODEL})")
+    revision: str | None = option(None, "branch, tag or commit on the hub")
+    tokenizer: Location | None = option(None, "another tokenizer than the model's")
+    chat_template: Location | None = option(None, "a Jinja file or template, or `plain` for the built-in format")
+    init_from: Folder | None = option(None, "start from what an earlier run trained")
+    quantization: Quantization = option("none", "store the frozen weights in 8 or 4 bits")
+    attention: Literal["sdpa", "varlen"] = option("sdpa", "varlen is one flash kernel per layer: CUDA, half precision")
+    trust_remote_code: bool = option(False, "run code that comes with the model")
+
+
+class LoraSettings(Section):
+    rank: int = option(16, "rank of each adapter", ge=1)
+    alpha: float = option(32.0, "the adapter is scaled by alpha / rank", gt=0)
+    targets: Words = option(("all-linear",), "layer names such as q_proj,v_proj (default: all linear layers)")
+
+
+class FileSettings(Section):
+    """How to read files."""
+
+    columns: WordMap = option({}, "your names for the columns, as in prompt=question,chosen=good")
+    encoding: str | None = option(None, "of files that are not UTF-8, UTF-16 or Windows-1252")
+    max_rows: int | None = option(None, "read only this many rows, for a trial", ge=1)
+    skip_broken: bool = option(False, "skip and list broken rows instead of stopping")
+
+
+class DataSettings(FileSettings):
+    train: Locations = option((), "files, folders, globs or hub data sets (default: a small shipped sample)")
+    validation: Locations = option((), "the same, or a fraction to hold out, or `none`")
+    test: Locations = option((), "scored once at the end, and never used to choose")
+    max_length: int | None = option(None, "tokens per text (default: fits the model)", ge=2)
+    padding: Padding = option("none", "none packs texts end to end; padding never changes the loss")
+
+    def validation_fraction(self) -> float | None:
+        """The share to hold out, if --data.validation gives one rather than a source."""
+        if self.validation == ("none",):
+            return 0.0
+        try:
+            (fraction,) = map(float, self.validation)
+        except ValueError:
+            return None
+        return fraction if 0 <= fraction < 1 else None
+
+
+class TextRunSettings(RunSettings):
+    PRIVATE: ClassVar[tuple[str, ...]] = ("data.text", "model.chat_template")
+
+    model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
+    data: DataSettings = DataSettings()
+
+
+class SavedRunSettings(LaunchSettings):
+    """A command that uses a trained model."""
+
+    run: Location = option(..., "a run's folder")
+    base: Location | None = option(None, "where the base model is now, if its folder has moved")
+
+
+class ExportSettings(SavedRunSettings):
+    """Write a folder that plain transformers loads."""
+
+    folder: Folder = option(..., "a new or empty folder")
+    dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "of the exported weights; fp32 loses nothing")

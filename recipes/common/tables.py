@@ -1,0 +1,99 @@
+"""Rows from CSV, TSV and xlsx. No cell is converted, so the answers NA and 007 stay what they are."""
+
+import csv
+import datetime
+import itertools
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from launcher.errors import UserError
+from recipes.common.json_rows import too_long
+from recipes.common.rows import Row, plain_name
+
+HEADER_SEARCH_ROWS = 30
+Known = Callable[[str], bool]
+Cells = tuple[int, Sequence[Any]]  # the line, and its cells
+
+
+def _header_strength(cells: Sequence[Any], known: Known) -> tuple[int, int]:
+    names = [plain_name(cell) for cell in cells if isinstance(cell, str) and cell.strip()]
+    return sum(map(known, set(names))), len(names)
+
+
+def _rows_under_header(lines: Iterable[Cells], name: str, known: Known, limit: int) -> Iterator[Row]:
+    """The header is the early row with the most known names; what stands above it is a title."""
+    filled = ((line, cells) for line, cells in lines if any(str(cell).strip() for cell in cells))
+    early = list(itertools.islice(filled, HEADER_SEARCH_ROWS))
+    if not early:
+        return
+    header_at = max(range(len(early)), key=lambda index: _header_strength(early[index][1], known))
+    header = [str(cell).strip() for cell in early[header_at][1]]
+    names = [plain_name(column) for column in header if column]
+    if repeated := [column for column in names if names.count(column) > 1 and known(column)]:
+        raise UserError(f"{name} has two columns called {repeated[0]}. Rename one.")
+    width = max(index + 1 for index, column in enumerate(header) if column)
+    for line, cells in itertools.chain(early[header_at + 1 :], filled):
+        if len(cells) < width or any(str(cell).strip() for cell in cells[len(header) :]):
+            problem = f"it has {len(cells)} cells and the header has {width}; quote text that holds the separator"
+            yield Row(name, line, problem=problem)
+        elif sum(len(str(cell)) for cell in cells) > limit:
+            yield Row(name, line, problem=too_long(limit))
+        elif [str(cell).strip() for cell in cells] != header:  # exports joined end to end repeat it
+            yield Row(name, line, {column: cell for column, cell in zip(header, cells, strict=False) if column})
+
+
+def csv_rows(file: IO[str], name: str, known: Known, limit: int) -> Iterator[Row]:
+    csv.field_size_limit(limit)
+    start = file.tell()
+    early = file.read(2**16).split("\n")[:HEADER_SEARCH_ROWS]
+    file.seek(start)
+    delimiter = max(
+        ",;\t|", key=lambda mark: max(_header_strength(line.replace('"', "").split(mark), known) for line in early)
+    )
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
+
+    def lines() -> Iterator[Cells]:
+        line = 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(
+                f"{name}, line {line}: {error}. Put a cell that holds a quote in quotes, double the quotes inside it, "
+                f"and keep rows under {limit:,} characters."
+            ) from error
+
+    yield from _rows_under_header(lines(), name, known, limit)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
+    return "" if value is None else value
+
+
+def xlsx_rows(path: Path, known: Known, limit: int) -> Iterator[Row]:
+    """Every sheet that has a known column; the first sheet if none has."""
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise UserError(f"{path} is not an xlsx workbook ({error}). Save it again as xlsx or CSV.") from error
+    widths = {}
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # some writers state a wrong size, which would hide rows
+        early = list(sheet.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True))
+        widths[sheet] = max(map(len, early), default=0), any(_header_strength(cells, known)[0] for cells in early)
+    for sheet in [sheet for sheet, (_, has_known) in widths.items() if has_known] or book.worksheets[:1]:
+        lines = (
+            (line, [*map(_cell, cells), *[""] * (widths[sheet][0] - len(cells))])
+            for line, cells in enumerate(sheet.iter_rows(values_only=True), 1)
+        )
+        yield from _rows_under_header(lines, f"{path} [{sheet.title}]", known, limit)
+    book.close()

@@ -1,0 +1,79 @@
+"""Laying texts out for one forward pass.
+
+Packed, the texts form a tree: in sorted order each shares its opening tokens with the one before, and adds only its
+own branch to a single row. So no shared token is computed twice, whether it is a pair's prompt or a system prompt
+that every row repeats, and none is padding. The price is an attention function that knows the tree.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+MOST_TEXTS_IN_GROUP = 64  # attention holds each text's whole path of keys
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _branches(texts: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+    """(text, tokens shared with the text before it), in sorted order."""
+    order = sorted(range(len(texts)), key=lambda index: texts[index].tobytes())
+    shared = [0] + [common_length(texts[a], texts[b]) for a, b in zip(order, order[1:], strict=False)]
+    return list(zip(order, shared, strict=True))
+
+
+def tree_size(texts: Sequence[np.ndarray]) -> int:
+    return sum(len(texts[index]) - shared for index, shared in _branches(texts))
+
+
+def related_groups(texts: Sequence[np.ndarray], budget: int) -> tuple[list[list[int]], np.ndarray]:
+    """Groups of texts that share enough to belong in one pass, and each group's size as a tree."""
+    groups: list[list[int]] = []
+    sizes: list[int] = []
+    for index, shared in _branches(texts) if texts else ():
+        length = len(texts[index])
+        related = groups and shared * 8 > length and len(groups[-1]) < MOST_TEXTS_IN_GROUP
+        # A pass may grow past the budget by as much as the sharing saves.
+        if related and sizes[-1] + length - shared <= budget + 4 * shared:
+            groups[-1].append(index)
+            sizes[-1] += length - shared
+        else:
+            groups.append([index])
+            sizes.append(length)
+    return groups, np.array(sizes, np.int64)
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: np.ndarray
+    positions: np.ndarray
+    paths: list[np.ndarray]  # for each text, where its tokens lie in the row
+    branch_lengths: list[int]  # the row is these branches, end to end
+    branch_paths: list[np.ndarray]  # what each branch attends to: its ancestors, then itself
+
+
+def pack(texts: Sequence[np.ndarray]) -> Tree:
+    tokens, positions, branch_paths = [], [], []
+    path = np.empty(0, np.int64)
+    paths, size = [path] * len(texts), 0
+    for index, shared in _branches(texts):
+        new = len(texts[index]) - shared
+        paths[index] = path = np.concatenate([path[:shared], np.arange(size, size + new)])
+        if new:
+            tokens.append(texts[index][shared:])
+            positions.append(np.arange(shared, shared + new))
+            branch_paths.append(path)
+            size += new
+    return Tree(np.concatenate(tokens), np.concatenate(positions), paths, list(map(len, tokens)), branch_paths)
+
+
+def pad(texts: Sequence[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """Right-padded tokens, their mask, and where each text lies in the flattened batch. Any id serves as padding."""
+    mask = np.arange(length) < np.array([len(text) for text in texts])[:, None]
+    tokens = np.zeros(mask.shape, np.int64)
+    tokens[mask] = np.concatenate(texts)
+    return tokens, mask, [row * length + np.arange(len(text)) for row, text in enumerate(texts)]

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+from launcher.recipe import Command, Recipe
+from recipes.common.settings import ExportSettings
+from recipes.reward.settings import EvaluateSettings, RewardSettings, ScoreSettings, ServeSettings
+
+RECIPE = Recipe(
+    name="reward",
+    settings=RewardSettings,
+    train="recipes.reward.train:train_reward_model",
+    commands={
+        "evaluate": Command(EvaluateSettings, "recipes.reward.evaluate:evaluate", ("run", "file")),
+        "score": Command(ScoreSettings, "recipes.reward.score:score", ("run", "file")),
+        "serve": Command(ServeSettings, "recipes.reward.serve:serve", ("run",), one_process=True),
+        "export": Command(ExportSettings, "recipes.reward.export:export", ("run", "folder"), one_process=True),
+    },
+    presets=Path(__file__).parent / "presets",
+)
+
+if __name__ == "__main__":
+    RECIPE.main()

@@ -1,0 +1,40 @@
+"""The `evaluate` command."""
+
+from launcher import console
+from launcher.errors import UserError
+from launcher.storage import write_json
+from launcher.training.run import rows_with_intervals
+from launcher.training.world import World
+from recipes.common.sources import find_sources
+from recipes.reward import rewardbench
+from recipes.reward.data import row_counts, show_account
+from recipes.reward.metrics import Judgement
+from recipes.reward.model import RewardModel
+from recipes.reward.prepare import prepare
+from recipes.reward.report import write_report
+from recipes.reward.settings import EvaluateSettings
+from recipes.reward.task import outputs_in_order
+
+
+def evaluate(settings: EvaluateSettings, world: World) -> None:
+    sources = find_sources([settings.file], "test")
+    if settings.output and str(settings.output) in (source.name for source in sources):
+        raise UserError("--output is the input file. Name another.")
+    model = RewardModel.for_command(settings, world)
+    examples = prepare(sources, settings.data, model.rows, settings.cache_dir, model.attributes)
+    show_account("Data", examples, model.rows.max_length)
+    outputs = outputs_in_order(examples, lambda part: model.network(part.texts(), part.reads()), world, "Evaluating")
+    if not world.is_main:
+        return
+    judgement = Judgement(examples, outputs, model.objective)
+    metrics = judgement.metrics() | rewardbench.benchmark_scores(judgement)
+    notes = [judgement.length_verdict(), rewardbench.NOT_COVERED if "Ties" in judgement.subsets else None]
+    console.show_table(["result", "value"], rows_with_intervals(metrics))
+    for note in filter(None, notes):
+        console.say(note)
+    if settings.output:
+        about = {"run": settings.run, "file": settings.file, "data": row_counts(examples)}
+        page = settings.output.with_suffix(".html")
+        write_json(settings.output.with_suffix(".json") if settings.output == page else settings.output, metrics | about | {"notes": list(filter(None, notes))})
+        write_report(page, f"{settings.run} on {settings.file}", metrics, judgement, model.rows.encoder, [])
+        console.say(f"Report: {page}")

@@ -1,0 +1,174 @@
+"""A trained reward model, ready to score."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.errors import UserError
+from launcher.launch import gpus
+from launcher.launch.plan import Plan
+from launcher.settings.base import Precision, default_cache_dir
+from launcher.training.schedule import micro_batches
+from launcher.training.world import World
+from recipes.common import memory
+from recipes.common.backbone import Backbone
+from recipes.common.messages import Message
+from recipes.common.rows import BrokenRow
+from recipes.common.saved import SavedModel
+from recipes.common.trees import related_groups
+from recipes.reward import texts as row_texts
+from recipes.reward.encoding import Encoded, RowEncoder
+from recipes.reward.losses import Objective
+from recipes.reward.records import Text
+from recipes.reward.settings import ScoringSettings
+
+HEAD = "head.safetensors"
+Prompt = str | list[Message]
+# From texts and their read positions to [reads, attributes].
+Network = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], Tensor]
+
+
+@dataclass(frozen=True)
+class HeadOnBackbone:
+    backbone: Backbone
+    weight_AH: Tensor
+
+    def __call__(self, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Tensor:
+        with torch.autocast(self.backbone.device.type, enabled=False):  # a caller's autocast must not round the head
+            return self.backbone(self.backbone.collate(texts, reads)).float() @ self.weight_AH.T
+
+
+@dataclass
+class RewardModel:
+    network: Network
+    rows: RowEncoder
+    objective: Objective
+    token_budget: int
+    attributes: list[str] = field(default_factory=list)
+    scores_steps: bool = False
+    statistics: tuple[float, float] | None = None  # the training rewards' mean and spread
+    world: World | None = None  # divides the work, in a command
+
+    @classmethod
+    def load(
+        cls,
+        run: str | Path,
+        device: str | torch.device | None = None,
+        *,
+        precision: Precision | None = None,
+        max_length: int | None = None,
+        base: str | None = None,
+        cache_dir: Path | None = None,
+        plan: Plan | None = None,
+    ) -> "RewardModel":
+        """Load a run, or any one-label classifier. The default device is this rank's GPU, or else the freest."""
+        from recipes.reward.classifier import load_classifier
+
+        device, cache_dir = torch.device(device or _default_device()), cache_dir or default_cache_dir()
+        budget = 8192 if device.type == "cuda" else 1024
+        if SavedModel.find(run) is None and not (Path(run) / "summary.json").exists():
+            network, rows = load_classifier(str(run), device, precision or "fp32", max_length, cache_dir)
+            return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), budget)
+        saved = SavedModel.of(run, "reward")
+        spec, facts = saved.spec(saved.base(cache_dir, base), precision), saved.facts
+        if plan and plan.gpus:
+            memory.check_fits(spec, plan, None)
+        vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
+        max_length = spec.base.max_length(max_length, facts["max_length"])
+        return cls(
+            HeadOnBackbone(saved.backbone(spec, device), saved.tensors(HEAD)["weight"].to(device)),
+            RowEncoder(saved.encoder(), max_length, vocabulary, facts["truncation"]),
+            Objective(torch.tensor(facts["attribute_weights"]), torch.tensor(facts["attribute_spreads"])),
+            budget,
+            facts["attributes"],
+            facts["steps"],
+            (facts["reward_mean"], facts["reward_std"]),
+        )
+
+    @classmethod
+    def for_command(cls, settings: ScoringSettings, world: World) -> "RewardModel":
+        """In the precision that it was trained in, unless the user chose another."""
+        chosen = settings.precision or world.plan.config_precision or SavedModel.find(settings.run) is None
+        model = cls.load(
+            settings.run,
+            world.device,
+            precision=world.precision if chosen else None,
+            max_length=settings.max_length,
+            base=settings.base,
+            cache_dir=settings.cache_dir,
+            plan=world.plan,
+        )
+        model.world = world
+        model.token_budget = world.token_budget = settings.micro_batch_tokens or model.token_budget
+        return model
+
+    def encode(self, texts: Sequence[Text]) -> list[Encoded]:
+        (encoded,) = self.rows.encode([texts], together=False) if texts else [[]]
+        if isinstance(encoded, BrokenRow):
+            raise encoded
+        return encoded
+
+    @torch.no_grad()
+    def outputs(self, texts: Sequence[Encoded]) -> list[Tensor]:
+        """[reads, attributes] for each text. Texts with a common opening share a pass, wherever they stand."""
+        groups, costs = related_groups([text.ids for text in texts], self.token_budget)
+
+        def compute(chosen: np.ndarray) -> Tensor:
+            members = [texts[index] for group in chosen for index in groups[group]]
+            return self.network([text.ids for text in members], [text.reads for text in members]).cpu()
+
+        everything = np.arange(len(groups))
+        if self.world:
+            parts = self.world.map(compute, everything, costs)
+        else:
+            parts = [(chosen, compute(chosen)) for chosen in micro_batches(everything, costs, self.token_budget)]
+        results: dict[int, Tensor] = {}
+        for chosen, outputs in parts:
+            members = [index for group in chosen for index in groups[group]]
+            results.update(zip(members, outputs.split([len(texts[index].reads) for index in members]), strict=True))
+        return [results[index] for index in range(len(texts))]
+
+    def check_standardize(self, standardize: bool) -> None:
+        if standardize and not self.statistics:
+            raise UserError("Standardising needs the training rewards, which only a run has. Name one, or drop it.")
+
+    def rewards(self, outputs_RA: Tensor, standardize: bool = False) -> list[float]:
+        self.check_standardize(standardize)
+        mean, spread = self.statistics if standardize and self.statistics else (0.0, 1.0)
+        return ((self.objective.rewards(outputs_RA) - mean) / spread).tolist()
+
+    def score_texts(self, texts: Sequence[Text], *, standardize: bool = False) -> list[float]:
+        """A string is scored as it stands, plus the end token."""
+        return [self.rewards(outputs, standardize)[-1] for outputs in self.outputs(self.encode(texts))]
+
+    def score(self, prompt: Prompt, answers: Sequence[Prompt], *, standardize: bool = False) -> list[float]:
+        """One reward per answer, with the prompt computed once."""
+        answers = [answers] if isinstance(answers, str) else answers
+        return self([prompt] * len(answers), answers, standardize=standardize)
+
+    def __call__(
+        self, prompts: Sequence[Prompt], completions: Sequence[Prompt], *, standardize: bool = False, **_: Any
+    ) -> list[float]:
+        """The signature of a reward function for TRL's GRPOTrainer."""
+        rows = [{"prompt": prompt, "completion": answer} for prompt, answer in zip(prompts, completions, strict=True)]
+        return self.score_texts([row_texts.single_text(row)[0] for row in rows], standardize=standardize)
+
+    @property
+    def __name__(self) -> str:  # TRL logs a reward function under it
+        return "reward_model"
+
+
+def _default_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    if "LOCAL_RANK" in os.environ:
+        return f"cuda:{os.environ['LOCAL_RANK']}"
+    free = {gpu.uuid.removeprefix("GPU-"): gpu.free for gpu in gpus.inventory()}
+    uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    return f"cuda:{max(range(len(uuids)), key=lambda index: free.get(uuids[index], 0))}"

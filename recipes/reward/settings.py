@@ -1,0 +1,124 @@
+"""The reward recipe's settings. Imports no torch."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from launcher.settings.base import Folder, Location, NumberMap, Section, TrainSettings, WordMap, Words, option
+from recipes.common.settings import (
+    DataSettings,
+    FileSettings,
+    ModelSettings,
+    SavedRunSettings,
+    TextRunSettings,
+    Truncation,
+    Tuning,
+)
+
+LEARNING_RATES = {"linear": 1e-3, "lora": 2e-4, "full": 1e-5}
+
+
+class RewardModelSettings(ModelSettings):
+    head: Literal["linear", "lora", "full"] = option("linear", "what trains: the head alone, LoRA too, or everything")
+    layer: Literal["auto", "last"] | PositiveInt = option(
+        "auto", "or a number: the layer to read; auto tries several for a linear head, and is last otherwise"
+    )
+    head_init: Literal["zero", "fit"] = option("zero", "lora and full: fit starts from the fitted linear head")
+
+    @property
+    def tuning(self) -> Tuning:
+        return "frozen" if self.head == "linear" else self.head
+
+
+class FeedbackSettings(FileSettings):
+    """How to read feedback."""
+
+    verdicts: WordMap = option({}, "what a verdict's values mean: first=1,second=2,tie=0, or probability=first")
+    attributes: Words = option((), "rating columns (default: those with usual names)")
+    margin: Literal["column", "ratings", "none"] = option("column", "a pair's margin: its column, or its two ratings")
+
+
+class RewardDataSettings(FeedbackSettings, DataSettings):
+    truncation: Truncation = option("left", "left drops the oldest context, right the end; none refuses long rows")
+    split_seed: int = option(0, "decides the hold-out; --seed never does", ge=0)
+
+
+class LossSettings(Section):
+    margin: float = option(0.0, "added to every pair's margin", ge=0)
+    label_smoothing: float = option(0.0, "share of labels taken to be flipped", ge=0, lt=0.5)
+    centering: float = option(0.0, "weight of (chosen + rejected)^2, which keeps rewards near zero", ge=0)
+    ranking: Literal["plackett_luce", "pairs"] = option("plackett_luce", "the loss for rankings")
+    weights: NumberMap = option({}, "how attributes add up to one reward: helpfulness=1,verbosity=-0.3 (default: mean)")
+
+
+class RewardTrainSettings(TrainSettings):
+    solver: Literal["fit", "adamw"] | None = option(
+        None, "linear head: fit converges with nothing to tune (default, unless epochs, steps or a rate are given)"
+    )
+    l2: float | None = option(None, "fit's regularisation (default: cross-validated on the training rows)", gt=0)
+    keep_best: bool = option(True, "end with the weights that had the lowest validation loss")
+
+
+class RewardSettings(TextRunSettings):
+    """Train a reward model."""
+
+    model: RewardModelSettings = RewardModelSettings()
+    data: RewardDataSettings = RewardDataSettings()
+    loss: LossSettings = LossSettings()
+    train: RewardTrainSettings = RewardTrainSettings()
+
+    @property
+    def _asks_for_steps(self) -> bool:
+        train = self.train
+        given = (train.epochs, train.max_steps, train.learning_rate, self.model.init_from)
+        return self.model.head != "linear" or any(value is not None for value in given)
+
+    @model_validator(mode="after")
+    def _check_solver(self) -> Self:
+        if self.train.solver == "fit" and self._asks_for_steps:
+            raise ValueError(
+                "--train.solver fit takes a linear head, and no epochs, steps, learning rate or init_from. "
+                "Drop those, or pass --train.solver adamw."
+            )
+        if self.model.head == "full" and self.model.quantization != "none":
+            raise ValueError("Quantised weights cannot be trained in full. Pass --model.head lora.")
+        return self
+
+    def resolved(self) -> Self:
+        if (self.train.solver or ("adamw" if self._asks_for_steps else "fit")) == "fit":
+            return self.with_train_defaults(solver="fit")
+        return self.with_train_defaults(solver="adamw", epochs=1, learning_rate=LEARNING_RATES[self.model.head])
+
+
+class ScoringSettings(SavedRunSettings):
+    run: Location = option(..., "a run's folder, or any Hugging Face one-label classifier")
+    max_length: int | None = option(None, "tokens per text (default: as in training)", ge=2)
+    micro_batch_tokens: int | None = option(None, "tokens per forward pass", ge=1)
+
+
+class EvaluateSettings(ScoringSettings):
+    """Measure a model on labelled rows."""
+
+    file: Location = option(..., "file, folder, glob or hub data set")
+    output: Folder | None = option(None, "write the figures to this JSON file, and a page beside it")
+    data: FeedbackSettings = FeedbackSettings()
+
+
+class ScoreSettings(ScoringSettings):
+    """Write each row again with its scores."""
+
+    file: Location = option(..., "file, folder, glob or hub data set")
+    output: Folder | None = option(None, "JSON Lines file (default: standard output)")
+    standardize: bool = option(False, "subtract the training rewards' mean and divide by their spread")
+    data: FileSettings = FileSettings()
+
+
+class ServeSettings(ScoringSettings):
+    """Answer OpenRLHF's /get_reward and vLLM's /classify over HTTP."""
+
+    host: str = option("127.0.0.1", "any other than loopback needs a token")
+    port: int = option(8000, "0 takes a free one", ge=0, le=65535)
+    token: str | None = option(None, "bearer token; REWARD_SERVER_TOKEN keeps it out of the process list")
+    standardize: bool = option(False, "subtract the training rewards' mean and divide by their spread")
+    max_body_bytes: int = option(2**23, "larger requests get 413", ge=1)
+    max_queue: int = option(4096, "texts that may wait; beyond that, requests get 429", ge=1)
