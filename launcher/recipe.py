@@ -44,7 +44,7 @@ class Recipe:
     def parse(self, argv: Sequence[str], program: str) -> tuple[str, LaunchSettings]:
         name, flags = (argv[0], argv[1:]) if argv and argv[0] in ("train", *self.commands) else ("train", argv)
         command = self.command(name)
-        prog, epilog = invocation(program), ""
+        prog, epilog = invocation(program.removesuffix(f".{name}")), ""
         if name != "train":
             prog += f" {name}"
         elif self.commands:
@@ -68,7 +68,7 @@ class Recipe:
                 settings = settings.model_copy(update={"output_dir": folder})
                 if plan.machine_rank == 0 and not settings.dry_run:
                     run_folder.check_usable(folder, settings)
-            if folder or plan.gpus:
+            if folder:
                 plan.show()
             with RankGroup(plan, outer.environment) as group:
                 _forward_signals(group)

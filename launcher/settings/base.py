@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+DEFAULT_PROJECT = "reward-launcher"
 Precision = Literal["fp32", "bf16", "fp16"]
 
 

@@ -203,7 +203,8 @@ class Loop:
         if progress.skipped_steps:
             metrics["train/skipped_steps"] = progress.skipped_steps
         self.task.model.eval()
-        return metrics | {f"speed/{self.task.unit}_per_second": progress.cost / progress.seconds}
+        rate = progress.cost / progress.seconds
+        return metrics | {f"speed/{self.task.unit}_per_second": rate, "speed/train_seconds": progress.seconds}
 
     def _save(self) -> None:
         def tensors() -> Iterator[tuple[str, torch.Tensor]]:

@@ -69,6 +69,7 @@ class Run:
         }
         self.checkpoint: tuple[Path, dict[str, Any]] | None = None
         self.metrics_bytes = 0
+        self.side_metrics: dict[str, float] = {}  # from work outside the loop; they join the summary
         world.token_budget = settings.train.micro_batch_tokens or world.token_budget
         torch.manual_seed(settings.seed)
 
@@ -154,13 +155,13 @@ class Run:
     def finish(self, metrics: dict[str, float], **details: Any) -> None:
         if not self.world.is_main:
             return
+        metrics = metrics | self.side_metrics | {"memory/peak_gib": peak_memory_gib(self.world.device)}
         best = {}
         for name, pick in (("validation/loss", min), ("validation/accuracy", max)):
             if values := [row[name] for row in (*self.history(), metrics) if row.get(name) is not None]:
                 best[f"best/{name}"] = pick(values)
         self.summary |= details | {"status": "finished", "metrics": metrics, "best": best}
         self.summary |= {"seconds": time.monotonic() - self.started}
-        self.summary |= {"peak_memory_gib": peak_memory_gib(self.world.device)}
         if self.settings.wandb.upload_report and (self.folder / REPORT).exists():
             self.tracker.upload_page(self.folder / REPORT)
         counts = {f"data/{name}": value for name, value in self.summary["data"].items() if isinstance(value, int)}

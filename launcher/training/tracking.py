@@ -10,9 +10,7 @@ from urllib.parse import urlparse
 
 from launcher import console
 from launcher.errors import first_line
-from launcher.settings.base import RunSettings, flatten
-
-DEFAULT_PROJECT = "reward-launcher"
+from launcher.settings.base import DEFAULT_PROJECT, RunSettings, flatten
 
 
 def _logged_in() -> bool:

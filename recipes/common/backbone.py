@@ -16,7 +16,7 @@ from launcher.training.world import World
 from recipes.common import attention, memory
 from recipes.common.attention import TreeLayout, to_device
 from recipes.common.fast_layers import LastLayerRows, speed_up
-from recipes.common.loading import BackboneSpec, load_model
+from recipes.common.loading import BackboneSpec, copy_weights, load_model
 from recipes.common.settings import TextRunSettings
 from recipes.common.trees import pack, pad
 
@@ -115,11 +115,16 @@ class Backbone(nn.Module):
         owner = getattr(self.decoder, "decoder", self.decoder)
         return next(getattr(owner, name) for name in FINAL_NORMS if hasattr(owner, name))(states)
 
-    def use_stock_forward(self) -> Any:
-        """The model, ready for `generate`."""
+    @torch.no_grad()
+    def for_generation(self) -> Any:
+        """The model, ready for `generate`. Token by token, expanding weights and adding adapters would dominate."""
         self.set_layout(packed=False)
         if self.last_layer:
             self.last_layer.rows = None
+        # On a GPU, memory was the reason for quantising.
+        if self.device.type == "cpu" or self.spec.quantization == "none":
+            for projection in self.projections.values():
+                projection.merge()
         return self.model
 
     def merged_state(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -150,7 +155,7 @@ def training_backbone(
     source = (torch.device("cpu") if world.is_main else None) if world.plan.shard else world.device
     model = load_model(spec, source)
     if start and source:
-        model.load_state_dict(start, strict=False)
+        copy_weights(model, start)
     backbone = Backbone(spec, world.device, model)
     backbone.set_layout(packed=settings.data.padding == "none", kernel=settings.model.attention)
     backbone.pad_to = max_length if settings.data.padding == "max_length" else None

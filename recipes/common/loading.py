@@ -98,6 +98,12 @@ def load_model(spec: BackboneSpec, device: torch.device | None) -> Any:
     return model.eval()
 
 
+@torch.no_grad()
+def copy_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
+    for name, value in weights.items():
+        model.get_parameter(name).copy_(value)
+
+
 def _add_lora(model: Any, spec: BackboneSpec) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 

@@ -64,6 +64,12 @@ class Projection:
             weight = torch.addmm(weight, b, a, alpha=self.scale)
         return weight.detach()
 
+    def merge(self) -> None:
+        """From now on, use one plain matrix."""
+        if self.adapter or self.base.weight.dtype != self.dtype:
+            self.base.weight = nn.Parameter(self.merged_weight().to(self.dtype), requires_grad=False)
+            self.adapter, self.transposed = None, False
+
     def forward(self, x_TI: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the adapter's low-rank activations, which `backward` needs."""
         dtype = product_dtype(self.dtype, x_TI.device.type)

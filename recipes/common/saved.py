@@ -16,7 +16,7 @@ from launcher.storage import read_versioned, write_json
 from recipes.common.backbone import Backbone
 from recipes.common.base_model import BaseModel, find_base_model
 from recipes.common.encoder import Encoder, load_tokenizer
-from recipes.common.loading import BackboneSpec
+from recipes.common.loading import BackboneSpec, copy_weights, load_model
 from recipes.common.settings import DEFAULT_MODEL, LoraSettings, TextRunSettings
 
 FORMAT_VERSION = 1
@@ -106,12 +106,12 @@ class SavedModel:
         return BackboneSpec(base, precision or self.facts["precision"], lora=lora, **self.facts["backbone"])
 
     def backbone(self, spec: BackboneSpec, device: torch.device) -> Backbone:
-        backbone, weights = Backbone(spec, device), self.weights()
-        trained = {name for name, weight in backbone.model.named_parameters() if weight.requires_grad}
+        model, weights = load_model(spec, device), self.weights()
+        trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
         if different := trained ^ set(weights):
             raise UserError(f"{self.folder} does not match its base model at {min(different)}. Restore the folder.")
-        backbone.model.load_state_dict(weights, strict=False)
-        return backbone.requires_grad_(False)
+        copy_weights(model, weights)
+        return Backbone(spec, device, model).requires_grad_(False)
 
 
 def starting_point(settings: TextRunSettings, recipe: str, tuning: str) -> tuple[BaseModel, Encoder, SavedModel | None]:

@@ -4,6 +4,7 @@ An entry holds one file per layer and round of examples. Each is written whole o
 extraction continues where it stopped, with any number of ranks.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -41,6 +42,7 @@ class FeatureCache:
         key = digest(CACHE_VERSION, examples.arrays.key, spec.base.fingerprint, spec.precision, spec.quantization)
         self.examples, self.spec, self.world = examples, spec, world
         self.folder = cache_dir / "features" / key
+        self.tokens, self.seconds = 0, 0.0  # of what this process computed
 
     def _files(self, layer: int) -> list[Path]:
         return sorted(self.folder.glob(f"layer-{layer}-*.safetensors"))
@@ -105,6 +107,7 @@ class FeatureCache:
                 if number := max(world.gather([request.number])):
                     raise interrupted(number, "The features so far are cached. Run again with --resume to continue.")
             bar.advance(0, force=True)
+        self.tokens, self.seconds = int(costs[missing].sum()), time.monotonic() - bar.started
 
     def read(self, layer: int) -> Tensor:
         """[reads, width], for all the examples."""

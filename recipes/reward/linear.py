@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher import console
-from launcher.training.world import World
+from launcher.training.run import Run
 from recipes.common.backbone import training_backbone
 from recipes.common.loading import BackboneSpec
 from recipes.reward.data import Data
@@ -29,14 +29,17 @@ class LinearHead:
 
 
 def cached_features(
-    data: Data, spec: BackboneSpec, layers: Sequence[int], settings: RewardSettings, world: World, max_length: int
+    data: Data, spec: BackboneSpec, layers: Sequence[int], settings: RewardSettings, run: Run, max_length: int
 ) -> dict[str, FeatureCache]:
     """A filled cache for each of the run's files. The backbone is loaded only if one lacks something."""
-    frozen = replace(spec, tuning="frozen", layers=max(layers))
+    world, frozen = run.world, replace(spec, tuning="frozen", layers=max(layers))
     backbone = cache(partial(training_backbone, frozen, settings, world, max_length))
     caches = {split: FeatureCache(whole, frozen, settings.cache_dir, world) for split, whole in data.files.items()}
     for features in caches.values():
         features.fill(layers, backbone)
+    if seconds := sum(features.seconds for features in caches.values()):
+        tokens = sum(features.tokens for features in caches.values())
+        run.side_metrics |= {"speed/feature_tokens_per_second": tokens / seconds, "speed/feature_seconds": seconds}
     return caches
 
 

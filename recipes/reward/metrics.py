@@ -97,7 +97,11 @@ class Judgement:
         return [(float(c / w), float(r / w), float(w)) for c, r, w in zip(*totals, strict=True) if w]
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
-        found = {"loss": float(self.losses.mean(dtype=np.float64))}
+        loss = float(self.losses.mean(dtype=np.float64))
+        found = {"loss": loss}
+        if len(self.losses) > 1:
+            radius = Z95 * float(self.losses.std(ddof=1)) / math.sqrt(len(self.losses))
+            found |= {"loss_low": max(loss - radius, 0.0), "loss_high": loss + radius}
         for group in (self._accuracies(), self._length_bias(), self._by_kind(), self._ratings()):
             found |= {name: value for name, value in group.items() if value is not None}
         return {prefix + name: value for name, value in found.items()}

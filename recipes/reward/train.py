@@ -62,7 +62,7 @@ def train_reward_model(settings: RewardSettings, world: World) -> None:
     with Run(settings, world, inputs, data.counts()) as run:
         if world.is_main:
             write_skipped(run.folder, [row for whole in data.files.values() for row in whole.skipped()])
-        task, linear, start_metrics = _build_task(settings, world, spec, layers, data, objective, earlier, max_length)
+        task, linear, start_metrics = _build_task(settings, run, spec, layers, data, objective, earlier, max_length)
         if settings.train.solver == "fit":
             assert linear
             metrics = _log_fit(run, task, linear)
@@ -104,7 +104,7 @@ def _dry_run(
 
 def _build_task(
     settings: RewardSettings,
-    world: World,
+    run: Run,
     spec: BackboneSpec,
     layers: list[int],
     data: Data,
@@ -113,11 +113,11 @@ def _build_task(
     max_length: int,
 ) -> tuple[RewardTask, LinearHead | None, dict[str, float]]:
     """The task, what was learned from frozen features if they were used, and the start's validation metrics."""
-    frozen, device = spec.tuning == "frozen", world.device
+    world, device, frozen = run.world, run.world.device, spec.tuning == "frozen"
     fit = not earlier and (settings.train.solver == "fit" or settings.model.head_init == "fit")
     linear, features, start_metrics = None, {}, {}
     if frozen or fit:
-        caches = cached_features(data, spec, layers, settings, world, max_length)
+        caches = cached_features(data, spec, layers, settings, run, max_length)
         linear = world.from_main(partial(choose_head, caches["train"], data, layers, objective, settings, fit))
         features = {cache.examples.arrays.key: cache.read(linear.layer) for cache in caches.values()}
     source: Backbone | dict[str, Tensor] = features

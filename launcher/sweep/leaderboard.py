@@ -1,0 +1,109 @@
+"""Ranking runs, with seeds of one setting grouped and intervals shown."""
+
+import csv
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher import console, run_folder
+from launcher.errors import UserError
+from launcher.settings.base import flatten
+from launcher.settings.parse import Parser, read_yaml
+from launcher.storage import atomic
+from launcher.sweep.spec import Metric
+
+# Student's t at 97.5%, by degrees of freedom; beyond the table 2.2 errs on the wide side.
+T_975 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 9: 2.26, 10: 2.23}
+
+
+@dataclass(frozen=True)
+class Entry:
+    settings: dict[str, Any]
+    folders: list[Path]  # one per seed, best first
+    value: float
+    radius: tuple[float, float] | None  # of the 95% interval, below and above
+
+
+def figures(folder: Path) -> dict[str, float]:
+    summary = run_folder.read_summary(folder) or {}
+    return {name: value for name, value in (summary.get("metrics", {}) | summary.get("best", {})).items() if value is not None}
+
+
+def rank(folders: Sequence[Path], metric: Metric) -> list[Entry]:
+    name, sign = metric.name, -1 if metric.goal == "maximize" else 1
+    groups: dict[str, list[tuple[Path, dict[str, float]]]] = {}
+    for folder in folders:
+        settings = flatten(read_yaml(folder / run_folder.SETTINGS))
+        shared = {key: value for key, value in settings.items() if key != "seed" and not key.startswith("wandb.")}
+        groups.setdefault(json.dumps(shared), []).append((folder, figures(folder)))
+    entries = []
+    for key, runs in groups.items():
+        runs.sort(key=lambda run: sign * run[1][name])
+        values = [found[name] for _, found in runs]
+        mean, radii = statistics.fmean(values), []
+        # Validation rows are a sample, and so are seeds. The two errors are independent.
+        if all(f"{name}_low" in found for _, found in runs):
+            low, high = (statistics.fmean(found[f"{name}_{end}"] for _, found in runs) for end in ("low", "high"))
+            radii.append((mean - low, high - mean))
+        if len(runs) > 1:
+            across = T_975.get(len(runs) - 1, 2.2) * statistics.stdev(values) / math.sqrt(len(runs))
+            radii.append((across, across))
+        radius = (math.hypot(*(r[0] for r in radii)), math.hypot(*(r[1] for r in radii))) if radii else None
+        entries.append(Entry(json.loads(key), [folder for folder, _ in runs], mean, radius))
+    return sorted(entries, key=lambda entry: sign * entry.value)
+
+
+def as_table(entries: Sequence[Entry], metric: Metric) -> tuple[list[str], list[list[Any]]]:
+    names = dict.fromkeys(name for entry in entries for name in entry.settings)
+    differing = [n for n in names if any(entry.settings.get(n) != entries[0].settings.get(n) for entry in entries)]
+    rows = []
+    for place, entry in enumerate(entries, 1):
+        low, high = (entry.value - entry.radius[0], entry.value + entry.radius[1]) if entry.radius else ("", "")
+        verdict = "best" if place == 1 else "unknown"
+        if place > 1 and entry.radius:
+            verdict = "within noise" if float(low) <= entries[0].value <= float(high) else "worse"
+        settings = [entry.settings.get(name) for name in differing]
+        shown = [",".join(map(str, value)) if isinstance(value, list) else value for value in settings]
+        runs = " ".join(folder.name for folder in entry.folders)
+        rows.append([place, entry.value, low, high, verdict, *shown, len(entry.folders), runs])
+    return ["rank", metric.name, "95% low", "95% high", "against best", *differing, "seeds", "runs"], rows
+
+
+def write_csv(path: Path, headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def inert(cell: Any) -> Any:  # a spreadsheet would run it as a formula
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+    with atomic(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([list(map(inert, row)) for row in (headers, *rows)])
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(prog="python -m launcher compare", description="Rank runs, showing the settings that differ.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or folders of runs")
+    parser.add_argument("--metric", help="default: validation/accuracy, or else a loss")
+    parser.add_argument("--goal", choices=["minimize", "maximize"], help="default: by the metric's name")
+    parser.add_argument("--output", type=Path, help="also write the table to this CSV file")
+    arguments = parser.parse_args(argv)
+    found = {}
+    for named in arguments.runs:
+        summaries = [*named.glob(run_folder.SUMMARY)] or sorted(named.glob(f"*/{run_folder.SUMMARY}"))
+        if not summaries:
+            raise UserError(f"{named} is no run, and holds none. Name run folders.")
+        found |= {summary.parent: figures(summary.parent) for summary in summaries}
+    finished = [values for values in found.values() if values]
+    usual = ("validation/accuracy", "validation/loss", "train/loss")
+    name = arguments.metric or next((n for n in usual if all(n in values for values in finished)), usual[1])
+    if left_out := [str(folder) for folder, values in found.items() if name not in values]:
+        if len(left_out) == len(found):
+            raise UserError(f"No finished run has {name}. Choose a --metric: {', '.join(finished[0]) if finished else 'none'}.")
+        console.say(f"Left out, being unfinished or without {name}: {', '.join(left_out)}")
+    lower_is_better = any(word in name for word in ("loss", "error", "perplexity", "bits_per_byte"))
+    metric = Metric(name=name, goal=arguments.goal or ("minimize" if lower_is_better else "maximize"))
+    headers, rows = as_table(rank([folder for folder in found if name in found[folder]], metric), metric)
+    console.show_table(headers, rows)
+    if arguments.output:
+        write_csv(arguments.output, headers, rows)

@@ -1,0 +1,113 @@
+"""Using a fine-tuned language model: evaluate, generate and export."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher import console
+from launcher.errors import UserError
+from launcher.storage import atomic, write_json
+from launcher.training.world import DTYPES, World
+from recipes.causal_lm.corpus import start_id
+from recipes.causal_lm.data import read_corpus, whole_blocks
+from recipes.causal_lm.settings import EvaluateSettings, GenerateSettings
+from recipes.causal_lm.task import limit_budget, measure
+from recipes.common import memory
+from recipes.common.backbone import Backbone
+from recipes.common.encoder import Encoder
+from recipes.common.exporting import check_export_target, stock_config, write_stock_model
+from recipes.common.messages import Chat, message
+from recipes.common.saved import SavedModel
+from recipes.common.settings import ExportSettings, SavedRunSettings
+
+
+def _load(saved: SavedModel, settings: SavedRunSettings, world: World) -> Backbone:
+    chosen = settings.precision or world.plan.config_precision
+    spec = saved.spec(saved.base(settings.cache_dir, settings.base), world.precision if chosen else None)
+    if world.plan.gpus:
+        memory.check_fits(spec, world.plan, None)
+    return saved.backbone(spec, world.device)
+
+
+def evaluate(settings: EvaluateSettings, world: World) -> None:
+    if settings.output and str(settings.output) == settings.file:
+        raise UserError("--output is the input file. Name another.")
+    saved = SavedModel.of(settings.run, "causal_lm")
+    encoder, length = saved.encoder(), saved.facts["max_length"]
+    corpus = read_corpus((settings.file,), "test", settings.data, encoder, settings.cache_dir)
+    blocks, backbone = whole_blocks(corpus, length, saved.facts["overlap"]), _load(saved, settings, world)
+    limit_budget(world, backbone.spec.base, length)
+    metrics = measure(backbone, blocks, encoder, world, "") | {"tokens": int(blocks.targets.sum())}
+    console.show_table(["result", "value"], metrics.items())
+    if settings.output and world.is_main:
+        write_json(settings.output, metrics)
+
+
+def _end_ids(encoder: Encoder) -> list[int]:
+    return sorted({encoder.end_id, encoder.end_of_turn_id or encoder.end_id})
+
+
+def generate(settings: GenerateSettings, world: World) -> None:
+    saved = SavedModel.of(settings.run, "causal_lm")
+    encoder = saved.encoder()
+    if settings.format == "chat" or (settings.format == "auto" and saved.facts["chat"]):
+        (ids,) = encoder.tokenize([encoder.render(Chat([message("user", settings.prompt)]), for_answer=True)])
+        shown = ""
+    else:
+        # In training a space belonged to the word after it, so the model has never seen a text end with one.
+        shown = settings.prompt.rstrip(" ")
+        ids = np.append(start_id(encoder), encoder.tokenize([shown])[0])
+    backbone = _load(saved, settings, world)
+    positions = backbone.spec.base.positions or len(ids) + settings.max_new_tokens
+    if len(ids) >= positions:
+        raise UserError(f"The prompt has {len(ids):,} tokens, and the model has {positions:,} positions. Shorten it.")
+    limit = min(settings.max_new_tokens, positions - len(ids))
+    if settings.compare:
+        console.say("Fine-tuned:")
+    _stream(backbone, encoder, ids, shown, limit, settings)
+    if settings.compare:
+        spec = replace(backbone.spec, tuning="frozen")
+        del backbone
+        console.say("\nBase model:")
+        _stream(Backbone(spec, world.device), encoder, ids, shown, limit, settings)
+
+
+def _stream(
+    backbone: Backbone, encoder: Encoder, ids: np.ndarray, shown: str, limit: int, settings: GenerateSettings
+) -> None:
+    from transformers import GenerationConfig, TextStreamer
+
+    sampling: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": settings.top_k}
+    model, ends = backbone.for_generation(), _end_ids(encoder)
+    model.generation_config = GenerationConfig(
+        max_new_tokens=limit,
+        repetition_penalty=settings.repetition_penalty,
+        eos_token_id=ends,
+        pad_token_id=ends[0],
+        do_sample=settings.temperature > 0,
+        **(sampling if settings.temperature else {}),
+    )
+    torch.manual_seed(settings.seed)
+    # Decoded together with its continuation, the prompt keeps the space between them.
+    streamer = TextStreamer(encoder.tokenizer, skip_prompt=not shown, skip_special_tokens=True)
+    inputs = torch.from_numpy(ids).long()[None].to(backbone.device)
+    with torch.inference_mode():
+        model.generate(inputs, attention_mask=torch.ones_like(inputs), streamer=streamer)
+
+
+def export(settings: ExportSettings, world: World) -> None:
+    from transformers import AutoModelForCausalLM
+
+    check_export_target(settings.folder)
+    saved = SavedModel.of(settings.run, "causal_lm")
+    backbone, encoder = _load(saved, settings, world), saved.encoder()
+    state, config = backbone.merged_state(DTYPES[settings.dtype]), stock_config(backbone)
+    config.eos_token_id = _end_ids(encoder) if len(_end_ids(encoder)) > 1 else encoder.end_id
+    remote = backbone.spec.base.trust_remote_code
+    with atomic(settings.folder) as draft:
+        write_stock_model(draft, AutoModelForCausalLM, config, lambda _: state, encoder, remote)
+    console.say(f"Exported to {settings.folder} in {settings.dtype}. Load it with AutoModelForCausalLM.")
+    if not saved.facts["chat"]:
+        console.say(f"In training, a document began with {encoder.decode([start_id(encoder)])}.")

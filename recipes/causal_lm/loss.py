@@ -1,0 +1,49 @@
+"""Cross-entropy over the vocabulary, a few hundred tokens at a time.
+
+Gradients are worked out while each chunk's logits are at hand, so logits are neither kept nor computed twice.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recipes.common.projection import product_dtype
+
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden_TH: Tensor, weight_VH: Tensor, targets_T: Tensor, dtype: torch.dtype) -> Tensor:
+        hidden, weight = hidden_TH.to(dtype), weight_VH.to(dtype)
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.zeros_like(weight_VH) if ctx.needs_input_grad[1] else None
+        total = hidden.new_zeros((), dtype=torch.float32)
+        rows = max(64, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
+        for start in range(0, len(hidden), rows):
+            part, targets = hidden[start : start + rows], targets_T[start : start + rows, None]
+            logits = (part @ weight.T).float()
+            logits -= logits.amax(-1, keepdim=True)
+            total -= logits.gather(-1, targets).sum()
+            sums = logits.exp_().sum(-1, keepdim=True)
+            total += sums.log().sum()
+            if grad_hidden is not None or grad_weight is not None:
+                errors = logits.div_(sums).scatter_add_(-1, targets, -torch.ones_like(sums)).to(dtype)
+                if grad_hidden is not None:
+                    torch.mm(errors, weight, out=grad_hidden[start : start + rows])
+                if grad_weight is not None:
+                    grad_weight += errors.T @ part
+        ctx.save_for_backward(grad_hidden, grad_weight)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        grad_hidden, grad_weight = (None if saved is None else saved.float() * grad for saved in ctx.saved_tensors)
+        return grad_hidden, grad_weight, None, None
+
+
+def summed_cross_entropy(hidden_TH: Tensor, weight_VH: Tensor, targets_T: Tensor, dtype: torch.dtype) -> Tensor:
+    if not torch.is_grad_enabled():
+        hidden_TH, weight_VH = hidden_TH.detach(), weight_VH.detach()
+    return _ChunkedCrossEntropy.apply(hidden_TH, weight_VH, targets_T, product_dtype(dtype, hidden_TH.device.type))

@@ -1,0 +1,80 @@
+"""The causal-LM recipe's settings. Imports no torch."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from launcher.settings.base import Folder, Location, TrainSettings, option
+from recipes.common.settings import (
+    DataSettings,
+    FileSettings,
+    ModelSettings,
+    SavedRunSettings,
+    TextRunSettings,
+    Truncation,
+)
+
+LEARNING_RATES = {"lora": 3e-4, "full": 2e-5}
+
+
+class CausalModelSettings(ModelSettings):
+    tuning: Literal["lora", "full"] = option("lora", "what trains")
+
+
+class DocumentSettings(FileSettings):
+    """How to read text."""
+
+    document: Literal["file", "paragraph", "line"] = option("file", "what one document of a text file is")
+
+
+class CausalDataSettings(DocumentSettings, DataSettings):
+    text: str | None = option(None, "train on this text instead of files")
+    truncation: Truncation = option("none", "none splits a long document into blocks; right and left keep one block")
+    overlap: int = option(0, "tokens of the block before that a block sees again, as context only", ge=0)
+
+
+class CausalTrainSettings(TrainSettings):
+    batch_size: int = option(8, "blocks per optimizer step, over all ranks", ge=1)
+
+
+class CausalSettings(TextRunSettings):
+    """Fine-tune a causal language model on text or chat data."""
+
+    model: CausalModelSettings = CausalModelSettings()
+    data: CausalDataSettings = CausalDataSettings()
+    train: CausalTrainSettings = CausalTrainSettings()
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.data.text is not None and self.data.train:
+            raise ValueError("Give --data.text or --data.train, not both.")
+        if self.model.tuning == "full" and self.model.quantization != "none":
+            raise ValueError("Quantised weights cannot be trained in full. Pass --model.tuning lora.")
+        if self.train.patience and self.data.validation in ((), ("none",)):
+            raise ValueError("--train.patience needs --data.validation, a file or a fraction.")
+        return self
+
+    def resolved(self) -> Self:
+        return self.with_train_defaults(epochs=3, learning_rate=LEARNING_RATES[self.model.tuning])
+
+
+class EvaluateSettings(SavedRunSettings):
+    """Measure loss, perplexity and bits per byte on a text."""
+
+    file: Location = option(..., "file, folder, glob or hub data set")
+    output: Folder | None = option(None, "write the figures to this JSON file")
+    data: DocumentSettings = DocumentSettings()
+
+
+class GenerateSettings(SavedRunSettings):
+    """Continue a text, or answer a question if the run was trained on chat data."""
+
+    prompt: str = option("", "the text to continue, or the question")
+    max_new_tokens: int = option(200, "stop after this many", ge=1)
+    temperature: float = option(0.0, "0 always takes the likeliest token", ge=0)
+    top_p: float = option(1.0, "sample from the likeliest tokens that add up to this", gt=0, le=1)
+    top_k: int = option(0, "sample from this many tokens; 0 is all", ge=0)
+    repetition_penalty: float = option(1.0, "above 1 discourages repeats", gt=0)
+    seed: int = option(0, "for sampling", ge=0)
+    format: Literal["auto", "text", "chat"] = option("auto", "auto is as in training")
+    compare: bool = option(False, "show the base model's answer too")

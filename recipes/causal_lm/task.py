@@ -1,0 +1,74 @@
+"""The causal-LM recipe's task for the loop."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from launcher import console
+from launcher.training.task import Sums, Task
+from launcher.training.world import World
+from recipes.causal_lm.blocks import Blocks
+from recipes.causal_lm.loss import summed_cross_entropy
+from recipes.common.attention import to_device
+from recipes.common.backbone import Backbone
+from recipes.common.base_model import BaseModel
+from recipes.common.encoder import Encoder
+
+
+def has_plain_logits(base: BaseModel) -> bool:
+    """Whether the logits are just hidden states times a matrix. Other models scale, cap or shift them."""
+    return base.packs and not getattr(base.config, "final_logit_softcapping", None)
+
+
+def limit_budget(world: World, base: BaseModel, length: int) -> None:
+    """A model that must compute its own logits gets one block's worth of tokens a pass."""
+    if not has_plain_logits(base):
+        world.token_budget = min(world.token_budget, length)
+
+
+def summed_loss(backbone: Backbone, blocks: Blocks) -> Tensor:
+    inputs, reads, targets = blocks.unpack()
+    batch, targets_T = backbone.collate(inputs, reads), to_device(targets, backbone.device)
+    if not has_plain_logits(backbone.spec.base):
+        return F.cross_entropy(backbone(batch, logits=True).float(), targets_T, reduction="sum")
+    weight = backbone.model.get_output_embeddings().weight
+    return summed_cross_entropy(backbone(batch), weight, targets_T, backbone.spec.dtype)
+
+
+def block_costs(blocks: Blocks, pad_to: int | None) -> np.ndarray:
+    return np.full(len(blocks), pad_to) if pad_to else blocks.lengths
+
+
+def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, world: World, prefix: str) -> dict[str, float]:
+    if not len(blocks):
+        return {}
+    costs = block_costs(blocks, backbone.pad_to)
+    with console.Bar("Measuring", int(costs.sum())) as bar:
+        parts = world.map(lambda chosen: float(summed_loss(backbone, blocks[chosen])), np.arange(len(blocks)), costs, bar)
+    nats, tokens = sum(loss for _, loss in parts), int(blocks.targets.sum())
+    return {
+        f"{prefix}loss": nats / tokens,
+        f"{prefix}perplexity": math.exp(min(nats / tokens, 700)),
+        f"{prefix}bits_per_byte": nats / math.log(2) / max(blocks.target_bytes(encoder), 1),
+    }
+
+
+class CausalTask(Task):
+    autocast = False
+
+    def __init__(self, backbone: Backbone, train: Blocks, validation: Blocks, encoder: Encoder, world: World) -> None:
+        self.model = self.backbone = backbone
+        self.blocks, self.validation, self.encoder, self.world = train, validation, encoder, world
+        self.costs = block_costs(train, backbone.pad_to)
+
+    def collate(self, indices: np.ndarray) -> Any:
+        return self.blocks[indices]
+
+    def loss(self, batch: Blocks) -> Sums:
+        return {"loss": (summed_loss(self.backbone, batch), int(batch.targets.sum()))}
+
+    def evaluate(self) -> dict[str, float]:
+        return measure(self.backbone, self.validation, self.encoder, self.world, "validation/")

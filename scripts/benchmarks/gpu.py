@@ -1,0 +1,95 @@
+"""Packed against plain results, then speed against TRL, with random weights in LLaMA shapes. Downloads nothing."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import reward
+import torch
+from harness import Bench, parser
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from launcher.training.health import product_rate
+from launcher.training.world import DTYPES
+from recipes.common.backbone import Backbone
+from recipes.common.base_model import find_base_model
+from recipes.common.loading import BackboneSpec
+
+# hidden, MLP, layers, heads, key-value heads. `tiny` is for trying this script on a CPU.
+SHAPES = {"tiny": (64, 128, 2, 4, 2), "1b": (2048, 8192, 16, 32, 8), "8b": (4096, 14336, 32, 32, 8)}
+WORDS = 32000
+
+
+def write_model(folder: Path, shape: str, device: torch.device) -> int:
+    """Returns the parameters in its layers."""
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    config = LlamaConfig(vocab_size=WORDS, max_position_embeddings=8192, **dict(zip(names, SHAPES[shape], strict=True)))
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1", unk_token="w0").save_pretrained(folder)
+    return sum(weight.numel() for weight in model.model.layers.parameters())
+
+
+def pairs(count: int) -> list[tuple[list[int], list[int]]]:
+    """Lengths as in HH helpful: on average 135 shared tokens and two answers of 50."""
+    rng = np.random.default_rng(0)
+
+    def tokens(mean: float) -> list[int]:
+        return rng.integers(3, WORDS, 2 + min(int(rng.gamma(1.3, mean / 1.3)), 900)).tolist()
+
+    return [(prompt + tokens(50), prompt + tokens(50)) for prompt in (tokens(135) for _ in range(count))]
+
+
+def check(folder: Path, precision: str, quantization: str, device: torch.device) -> None:
+    spec = BackboneSpec(find_base_model(str(folder), None, folder), precision, "lora", quantization)  # type: ignore[arg-type]
+    backbone = Backbone(spec, device)
+    texts = [np.array(text, np.int32) for pair in pairs(4) for text in pair]
+    direction = torch.randn(backbone.width, device=device)
+
+    def results(batches: list[list[np.ndarray]]) -> list[torch.Tensor]:
+        backbone.zero_grad()
+        states = torch.cat([backbone(backbone.collate(b, [np.array([len(t) - 1]) for t in b])).float() for b in batches])
+        (states @ direction).sum().backward()
+        return [states.detach(), torch.cat([p.grad.flatten() for p in backbone.parameters() if p.grad is not None])]
+
+    backbone.set_layout(packed=False)
+    plain = results([[text] for text in texts])
+    for kernel in ("sdpa", "varlen") if device.type == "cuda" else ("sdpa",):
+        backbone.set_layout(packed=True, kernel=kernel)
+        errors = [float((a - b).norm() / b.norm()) for a, b in zip(results([texts]), plain, strict=True)]
+        print(f"{precision}, quantization {quantization}, {kernel}: states off by {errors[0]:.1e}, gradients by {errors[1]:.1e}")
+        if not max(errors) < 0.1:
+            raise SystemExit("The packed result is not the plain one.")
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__)
+    flags.add_argument("--shape", choices=SHAPES, default="1b")
+    flags.add_argument("--rows", type=int, default=1024)
+    flags.add_argument("--micro_batches", nargs="+", type=int, default=[2, 4, 8, 16], help="to try for TRL")
+    given = flags.parse_args()
+    given.model = f"random {given.shape} LLaMA"
+    bench = Bench(given)
+    os.environ["CUDA_VISIBLE_DEVICES"] = bench.environment["CUDA_VISIBLE_DEVICES"]
+    device, folder, data = torch.device("cuda" if bench.plan.gpus else "cpu"), bench.folder / "model", bench.folder / "pairs.jsonl"
+    parameters, bench.model = write_model(folder, given.shape, device), str(folder)
+    data.write_text("".join(json.dumps({"chosen_ids": a, "rejected_ids": b}) + "\n" for a, b in pairs(given.rows)))
+    variants = [("bf16", "none"), ("fp16", "none"), ("fp16", "8bit")]
+    for precision, quantization in variants:
+        check(folder, precision, quantization, device)
+    for precision, quantization in variants:
+        peak = product_rate(DTYPES[precision], device)
+        torch.cuda.empty_cache()
+        bench.precision = precision
+        print(f"{precision}, quantization {quantization}; matrix products reach {peak / 1e12:.2f} TFLOP/s")
+        # TRL refuses to train a quantised model without an adapter.
+        cases = ["lora", "linear"] if quantization == "none" else ["lora"]
+        for case, ours in reward.run(bench, str(data), given.rows, cases, given.micro_batches, quantization).items():
+            metrics = ours.details["metrics"]
+            rate = 4 * metrics["speed/tokens_per_second"] if case == "lora" else 2 * metrics["speed/feature_tokens_per_second"]
+            print(f"  {case} uses {rate * parameters / peak:.0%} of that rate")

@@ -1,0 +1,109 @@
+"""Runs each contender in a process of its own, and measures it from outside."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launcher.launch.outer import Outer
+from launcher.launch.plan import Plan, make_plan
+from launcher.settings.base import LaunchSettings
+
+HERE = Path(__file__).parent
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+@dataclass(frozen=True)
+class Timing:
+    work: float  # seconds of training or scoring, without start-up
+    process: float  # seconds from start to exit
+    peak_gib: float  # on a GPU, what torch allocated; on the CPU, resident memory of all the processes
+    details: dict[str, Any]
+
+
+class Bench:
+    """One device, one precision and one scratch folder for all contenders."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.model = arguments.model
+        self.plan: Plan = make_plan(LaunchSettings(), Outer(dict(os.environ)))
+        self.precision = self.plan.precision(arguments.precision)
+        self._scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self._scratch.name)
+        self.environment = os.environ | {"WANDB_MODE": "offline"}
+        self.environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.plan.gpus)
+        device = self.plan.gpus[0].name if self.plan.gpus else f"{self.plan.cores} CPU cores"
+        print(f"{self.model} in {self.precision} on {device}", flush=True)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def measure(self, *arguments: object) -> tuple[float, float, str]:
+        """Seconds, peak resident GiB and output of a Python process."""
+        with tempfile.TemporaryFile("w+") as log:
+            started, peak = time.perf_counter(), 0
+            process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log, env=self.environment)
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+                with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                    process.wait(0.2)
+            seconds = time.perf_counter() - started
+            log.seek(0)
+            output = log.read()
+        if process.returncode:
+            raise RuntimeError(output[-3000:])
+        return seconds, peak / 2**30, output
+
+    def ours(self, recipe: str, *flags: object, cache: Path | None = None) -> Timing:
+        run = self.new_folder()
+        shared = ["--model.name", self.model, "--precision", self.precision, "--cache_dir", cache or self.new_folder()]
+        seconds, peak, _ = self.measure("-m", recipe, *shared, "--output_dir", run, *flags)
+        summary = json.loads((run / "summary.json").read_text())
+        metrics = summary["metrics"]
+        work = metrics.get("speed/train_seconds", 0) + metrics.get("speed/feature_seconds", 0)
+        return Timing(work, seconds, metrics["memory/peak_gib"] if self.plan.gpus else peak, summary | {"run": run})
+
+    def peer(self, function: str, **options: Any) -> Timing:
+        options = {"model": self.model, "precision": self.precision, "folder": str(self.new_folder())} | options
+        seconds, peak, output = self.measure(HERE / "peers.py", function, json.dumps(options, default=str))
+        result = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
+        return Timing(result["seconds"], seconds, result.get("gpu_gib") or peak, result)
+
+    def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
+        """The peer's fastest settings, tried on a small part of the data."""
+        times = []
+        for candidate in candidates:
+            try:
+                times.append(self.peer(function, **options, **candidate).work)
+            except RuntimeError as error:
+                if "out of memory" not in str(error):
+                    raise
+                times.append(float("inf"))
+            print(f"  search, {function} {candidate}: {times[-1]:.1f} s", flush=True)
+        return candidates[times.index(min(times))]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    built = argparse.ArgumentParser(description=description)
+    built.add_argument("--model", default=MODEL)
+    built.add_argument("--precision", default="auto")
+    return built
+
+
+def compare(title: str, amount: float, unit: str, ours: Timing, peer: Timing) -> None:
+    print(
+        f"{title}: {amount / ours.work:.2f} against {amount / peer.work:.2f} {unit}/s = {peer.work / ours.work:.2f}x; "
+        f"whole process {ours.process:.0f} against {peer.process:.0f} s = {peer.process / ours.process:.2f}x; "
+        f"peak {ours.peak_gib:.2f} against {peer.peak_gib:.2f} GiB",
+        flush=True,
+    )

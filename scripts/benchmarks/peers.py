@@ -1,0 +1,105 @@
+"""The peers, as their users would run them: python peers.py FUNCTION OPTIONS_JSON"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ON_GPU = torch.cuda.is_available()
+
+
+def read(path: str, rows: int | None = None) -> Dataset:
+    return Dataset.from_list([json.loads(line) for line in Path(path).read_text().splitlines()[:rows]])
+
+
+def lora(task: str) -> LoraConfig:
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
+
+
+def arguments(options: dict[str, Any]) -> dict[str, Any]:
+    micro = options["micro_batch"]
+    return {
+        "output_dir": options["folder"],
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": options["batch_size"] // micro,
+        "gradient_checkpointing": options.get("checkpointing", False),
+        "num_train_epochs": options.get("epochs", 1),
+        # On the CPU, half-precision weights without autocast are the faster way.
+        "bf16": ON_GPU and options["precision"] == "bf16",
+        "fp16": ON_GPU and options["precision"] == "fp16",
+        "use_cpu": not ON_GPU,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def load(auto_class: Any, options: dict[str, Any], **extra: Any) -> Any:
+    if options.get("quantization") == "8bit":
+        extra["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return auto_class.from_pretrained(options["model"], dtype=DTYPES[options["precision"]], **extra)
+
+
+def timed(trainer: Any) -> dict[str, float]:
+    return {"seconds": trainer.train().metrics["train_runtime"]}
+
+
+def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
+    from trl import RewardConfig, RewardTrainer
+
+    model = load(transformers.AutoModelForSequenceClassification, options, num_labels=1)
+    if options["head"] == "linear":
+        model.base_model.requires_grad_(False)
+        if ON_GPU:  # a loss scaler refuses half-precision trained weights
+            model.score.float()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"])
+    # The rows hold the end token after every answer, and the classifier pools by the pad token.
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
+    model.config.pad_token_id = options["pad_id"]
+    trainer = RewardTrainer(
+        model,
+        RewardConfig(max_length=None, per_device_eval_batch_size=1, **arguments(options)),
+        train_dataset=read(options["data"], options.get("rows")),
+        eval_dataset=read(options["validation"]) if "validation" in options else None,
+        processing_class=tokenizer,
+        peft_config=lora("SEQ_CLS") if options["head"] == "lora" else None,
+    )
+    result = timed(trainer)
+    if "validation" in options:
+        trainer.evaluate()
+        result["accuracy"] = trainer.state.log_history[-1]["eval_accuracy"]
+    return result
+
+
+def trainer(options: dict[str, Any]) -> dict[str, Any]:
+    model = get_peft_model(load(transformers.AutoModelForCausalLM, options, use_cache=False), lora("CAUSAL_LM"))
+    blocks = read(options["data"], options.get("rows")).map(lambda row: {"labels": row["input_ids"]})
+    return timed(transformers.Trainer(model, transformers.TrainingArguments(**arguments(options)), train_dataset=blocks))
+
+
+def sft_trainer(options: dict[str, Any]) -> dict[str, Any]:
+    from trl import SFTConfig, SFTTrainer
+
+    model, blocks = load(transformers.AutoModelForCausalLM, options), read(options["data"], options.get("rows"))
+    config = SFTConfig(max_length=None, **arguments(options))
+    return timed(SFTTrainer(model, config, train_dataset=blocks, peft_config=lora("CAUSAL_LM")))
+
+
+def pipeline(options: dict[str, Any]) -> dict[str, Any]:
+    classify = transformers.pipeline("text-classification", options["model"], dtype=DTYPES[options["precision"]])
+    texts = list(read(options["data"], options.get("rows"))["text"])
+    started = time.perf_counter()
+    scores = [result["score"] for result in classify(texts, batch_size=options["micro_batch"], add_special_tokens=False)]
+    return {"seconds": time.perf_counter() - started, "scores": scores}
+
+
+if __name__ == "__main__":
+    outcome = globals()[sys.argv[1]](json.loads(sys.argv[2]))
+    print("RESULT", json.dumps(outcome | {"gpu_gib": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None}))
