@@ -149,7 +149,9 @@ class Sweep:
         if any(self.folder.glob("trial-*/wandb/offline-*")):
             console.say(f"Upload to wandb: wandb sync {shlex.quote(str(self.folder))}/trial-*/wandb/offline-*")
         if failed := [trial for trial in self.trials if trial.status == "failed"]:
-            console.show_table(["failed", "settings", "reason"], [(t.folder_name, self.label(t.values), t.reason) for t in failed])
+            console.show_table(
+                ["failed", "settings", "reason"], [(t.folder_name, self.label(t.values), t.reason) for t in failed]
+            )
             raise Stop(f"{len(failed)} of {len(self.trials)} trials failed. The same command tries them again.")
 
 
@@ -190,7 +192,9 @@ def main(argv: list[str]) -> None:
         optional_import("optuna", "optuna")
 
     environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_RUN_ID", "WANDB_SWEEP_ID")}
-    configured = make_plan(first, Outer(environment)) if first.config and not (own.gpu_ids and own.gpus_per_trial) else None
+    configured = (
+        make_plan(first, Outer(environment)) if first.config and not (own.gpu_ids and own.gpus_per_trial) else None
+    )
     per_trial = own.gpus_per_trial or (configured.processes if configured else 1)
     ids = own.gpu_ids or (f"auto:{per_trial}" if per_trial > 1 and not first.config else None)
     whole = make_plan(sweep.settings(known[0], *([f"--gpu_ids={ids}"] if ids else [])), Outer(environment))

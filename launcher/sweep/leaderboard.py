@@ -30,7 +30,11 @@ class Entry:
 
 def figures(folder: Path) -> dict[str, float]:
     summary = run_folder.read_summary(folder) or {}
-    return {name: value for name, value in (summary.get("metrics", {}) | summary.get("best", {})).items() if value is not None}
+    return {
+        name: value
+        for name, value in (summary.get("metrics", {}) | summary.get("best", {})).items()
+        if value is not None
+    }
 
 
 def rank(folders: Sequence[Path], metric: Metric) -> list[Entry]:
@@ -99,7 +103,9 @@ def main(argv: list[str]) -> None:
     name = arguments.metric or next((n for n in usual if all(n in values for values in finished)), usual[1])
     if left_out := [str(folder) for folder, values in found.items() if name not in values]:
         if len(left_out) == len(found):
-            raise UserError(f"No finished run has {name}. Choose a --metric: {', '.join(finished[0]) if finished else 'none'}.")
+            raise UserError(
+                f"No finished run has {name}. Choose a --metric: {', '.join(finished[0]) if finished else 'none'}."
+            )
         console.say(f"Left out, being unfinished or without {name}: {', '.join(left_out)}")
     lower_is_better = any(word in name for word in ("loss", "error", "perplexity", "bits_per_byte"))
     metric = Metric(name=name, goal=arguments.goal or ("minimize" if lower_is_better else "maximize"))

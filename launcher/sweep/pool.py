@@ -19,7 +19,11 @@ def divide(whole: Plan, per_trial: int, named: bool) -> list[Plan]:
     """One plan per slot. On the CPU, each named id stands for one rank; with none named, the cores decide."""
     if whole.machines > 1:
         raise UserError("A sweep runs on one machine. Start a wandb agent on each, or use a one-machine config.")
-    ranks = whole.processes if whole.gpus or named else max(per_trial, whole.cores // CORES_PER_SLOT // per_trial * per_trial)
+    ranks = (
+        whole.processes
+        if whole.gpus or named
+        else max(per_trial, whole.cores // CORES_PER_SLOT // per_trial * per_trial)
+    )
     if ranks % per_trial:
         raise UserError(f"The pool's {ranks} GPU(s) do not divide into trials of --gpus_per_trial {per_trial}.")
     slots = ranks // per_trial

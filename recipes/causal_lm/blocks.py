@@ -55,7 +55,9 @@ class Blocks:
         """Each block's inputs, the positions in them that predict a target, and all those targets."""
         tokens, is_target = self.corpus["tokens"], self.corpus["is_target"]
         inputs = [tokens[start : stop - 1] for start, stop in zip(self.start, self.stop, strict=True)]
-        wanted = [first + np.flatnonzero(is_target[first:stop]) for first, stop in zip(self.first, self.stop, strict=True)]
+        wanted = [
+            first + np.flatnonzero(is_target[first:stop]) for first, stop in zip(self.first, self.stop, strict=True)
+        ]
         reads = [positions - 1 - start for positions, start in zip(wanted, self.start, strict=True)]
         return inputs, reads, tokens[np.concatenate(wanted)].astype(np.int64)
 

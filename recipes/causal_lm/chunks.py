@@ -32,7 +32,9 @@ def _find_seam(encoder: Encoder, text: str) -> int | None:
     last = len(text) - CONTEXT
     first = max(CONTEXT, last - 4 * CONTEXT)
     gaps = [gap.start() for gap in WORD_GAP.finditer(text, first, last)]
-    return next((cut for cut in [*gaps[:8], *range(first, min(first + 64, last))] if _is_seam(encoder, text, cut)), None)
+    return next(
+        (cut for cut in [*gaps[:8], *range(first, min(first + 64, last))] if _is_seam(encoder, text, cut)), None
+    )
 
 
 def chunks(pieces: Iterable[str], encoder: Encoder, size: int = CHUNK_CHARACTERS) -> Iterator[Chunk]:

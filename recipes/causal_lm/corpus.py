@@ -39,7 +39,9 @@ def start_id(encoder: Encoder) -> int:
     return encoder.start_ids[0] if encoder.start_ids else encoder.end_id
 
 
-def prepare_corpus(sources: Sequence[Source] | str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path) -> Arrays:
+def prepare_corpus(
+    sources: Sequence[Source] | str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path
+) -> Arrays:
     """A string is the text itself."""
     if isinstance(sources, str):
         content: Any = sources
@@ -48,7 +50,9 @@ def prepare_corpus(sources: Sequence[Source] | str, settings: DocumentSettings, 
         content, description = [(s.name, s.fingerprint()) for s in sources], ", ".join(s.name for s in sources[:3])
     reading = {name: getattr(settings, name) for name in DocumentSettings.model_fields}
     key = digest("causal_lm", CACHE_VERSION, content, reading, encoder.fingerprint)
-    return cached_arrays(cache_dir, key, description, COLUMNS, lambda out: _Builder(settings, encoder, out).build(sources))
+    return cached_arrays(
+        cache_dir, key, description, COLUMNS, lambda out: _Builder(settings, encoder, out).build(sources)
+    )
 
 
 class _Builder:

@@ -33,7 +33,9 @@ def read_corpus(
 ) -> Arrays:
     sources = names if isinstance(names, str) else find_sources(names, split, TEXT_SUFFIXES)
     corpus = prepare_corpus(sources, settings, encoder, cache_dir)
-    console.say(f"{split.capitalize()}: {len(corpus['length']):,} document(s), {corpus['targets'].sum():,} target tokens.")
+    console.say(
+        f"{split.capitalize()}: {len(corpus['length']):,} document(s), {corpus['targets'].sum():,} target tokens."
+    )
     if unused := corpus.facts["unused_columns"]:
         console.say(f"  columns not used: {', '.join(unused)}")
     show_skipped(corpus.facts["skipped"])
@@ -91,7 +93,9 @@ def _first_cut(corpus: Arrays, first: np.ndarray, stop: np.ndarray, encoder: Enc
     document = cut[0]
     low, high = bounds[document] + 1, bounds[document + 1]
     at = stop[document] if stop[document] < high else first[document]
-    before, after = (encoder.decode(corpus["tokens"][a:b]) for a, b in ((max(low, at - 12), at), (at, min(high, at + 12))))
+    before, after = (
+        encoder.decode(corpus["tokens"][a:b]) for a, b in ((max(low, at - 12), at), (at, min(high, at + 12)))
+    )
     where = f"{corpus.facts['names'][corpus['source'][document]]}, line {corpus['line'][document]}"
     return f"{where}, after token {at - low:,}: between {quoted(before)} and {quoted(after)}"
 

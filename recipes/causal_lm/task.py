@@ -47,7 +47,9 @@ def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, world: World, 
         return {}
     costs = block_costs(blocks, backbone.pad_to)
     with console.Bar("Measuring", int(costs.sum())) as bar:
-        parts = world.map(lambda chosen: float(summed_loss(backbone, blocks[chosen])), np.arange(len(blocks)), costs, bar)
+        parts = world.map(
+            lambda chosen: float(summed_loss(backbone, blocks[chosen])), np.arange(len(blocks)), costs, bar
+        )
     nats, tokens = sum(loss for _, loss in parts), int(blocks.targets.sum())
     return {
         f"{prefix}loss": nats / tokens,

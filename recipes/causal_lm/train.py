@@ -28,7 +28,15 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
     settings = settings.resolved()
     model = settings.model
     base, encoder, earlier = starting_point(settings, "causal_lm", model.tuning)
-    spec = BackboneSpec(base, world.precision, model.tuning, model.quantization, settings.lora, language_model=True, vocabulary=len(encoder.tokenizer))
+    spec = BackboneSpec(
+        base,
+        world.precision,
+        model.tuning,
+        model.quantization,
+        settings.lora,
+        language_model=True,
+        vocabulary=len(encoder.tokenizer),
+    )
     length = base.max_length(settings.data.max_length, DEFAULT_BLOCK_LENGTH)
     data = load_data(settings, encoder, length)
     need = memory.check_fits(spec, world.plan, settings.train.optimizer)

@@ -151,7 +151,9 @@ class Encoder:
             if "tool_calls" in turn and "tool_calls" not in shows:
                 calls = json.dumps(turn["tool_calls"], ensure_ascii=False, default=str)
                 turn = message(turn["role"], f"{turn['content']}\n{calls}".lstrip("\n"))
-            messages.append(message("user", turn["content"]) if turn["role"] == "tool" and "tool" not in shows else turn)
+            messages.append(
+                message("user", turn["content"]) if turn["role"] == "tool" and "tool" not in shows else turn
+            )
         if tools and "tools" not in shows:
             system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
             listing = f"Tools: {json.dumps(tools, ensure_ascii=False, default=str)}"

@@ -88,7 +88,9 @@ def is_blank(value: Any) -> bool:
 def as_number(value: Any, name: str) -> float:
     if isinstance(value, str):
         if re.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*", value):
-            raise BrokenRow(f"`{name}` is {value}, where the comma may mark thousands or decimals; write it without one")
+            raise BrokenRow(
+                f"`{name}` is {value}, where the comma may mark thousands or decimals; write it without one"
+            )
         value = value.replace(",", ".").replace("\u2212", "-")
     try:
         if math.isfinite(number := float(value)) and abs(number) < 1e18:

@@ -86,7 +86,9 @@ class SavedModel:
     def encoder(self) -> Encoder:
         from transformers import AutoTokenizer
 
-        return Encoder(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.facts["base"]["trust_remote_code"]))
+        return Encoder(
+            AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.facts["base"]["trust_remote_code"])
+        )
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         try:

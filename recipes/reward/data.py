@@ -73,7 +73,11 @@ def load_data(settings: RewardSettings, rows: RowEncoder) -> Data:
     data, fraction = settings.data, settings.data.validation_fraction()
     if not data.train:
         console.say("No --data.train given: using the shipped sample, which is small and model-written.")
-    names = {"train": data.train or (str(SAMPLE),), "validation": data.validation * (fraction is None), "test": data.test}
+    names = {
+        "train": data.train or (str(SAMPLE),),
+        "validation": data.validation * (fraction is None),
+        "test": data.test,
+    }
     sources = {split: find_sources(given, split) for split, given in names.items() if given}
     files: dict[str, Examples] = {}
     for split, found in sources.items():
@@ -86,7 +90,9 @@ def load_data(settings: RewardSettings, rows: RowEncoder) -> Data:
     if any(layout["name"].startswith("pre-tokenised") for layout in whole.arrays.facts["layouts"]):
         if not (settings.model.name or settings.model.init_from):
             raise UserError("Pre-tokenised rows only suit the tokenizer that made them. Name its model: --model.name.")
-        console.say(f"Check that the first row decodes to your text: {quoted(rows.encoder.decode(whole[:1].texts()[0]))}")
+        console.say(
+            f"Check that the first row decodes to your text: {quoted(rows.encoder.decode(whole[:1].texts()[0]))}"
+        )
     validation = files.get("validation", whole[:0])
     if "validation" not in files and fraction != 0:
         wanted = fraction * len(whole) if fraction else min(DEFAULT_HOLD_OUT * len(whole), MOST_HELD_OUT)
@@ -94,7 +100,9 @@ def load_data(settings: RewardSettings, rows: RowEncoder) -> Data:
         note = "no prompt is on both sides" if len(validation) else "there are too few prompts to spare one"
         console.say(f"Held out {len(validation):,} of the rows for validation: {note}.")
     elif shared := _shared_prompts(train, validation):
-        console.say(f"{shared:,} validation rows open with a prompt that is also trained on, which flatters the result.")
+        console.say(
+            f"{shared:,} validation rows open with a prompt that is also trained on, which flatters the result."
+        )
     if settings.train.patience and not len(validation):
         raise UserError("--train.patience needs validation rows. Give --data.validation a file or a fraction.")
     return Data(files, train, validation, files.get("test", whole[:0]))
@@ -110,7 +118,9 @@ def _repeats(examples: Examples) -> tuple[int, int]:
     hashes = iter([xxhash.xxh3_64_intdigest(text.tobytes()) for text in examples.texts()])
     seen: dict[int, set[int]] = {}
     duplicates = contradictions = 0
-    for kind, count, labels in zip(examples.column("kind"), examples.column("text_count"), examples.labels(), strict=True):
+    for kind, count, labels in zip(
+        examples.column("kind"), examples.column("text_count"), examples.labels(), strict=True
+    ):
         texts = [next(hashes) for _ in range(count)]
         marks = [labels[0], 1 - labels[0]] if kind == Kind.PAIR else labels if count > 1 else [labels.tobytes()]
         verdict = hash(frozenset(zip(texts, marks, strict=True)))

@@ -35,6 +35,9 @@ def evaluate(settings: EvaluateSettings, world: World) -> None:
     if settings.output:
         about = {"run": settings.run, "file": settings.file, "data": row_counts(examples)}
         page = settings.output.with_suffix(".html")
-        write_json(settings.output.with_suffix(".json") if settings.output == page else settings.output, metrics | about | {"notes": list(filter(None, notes))})
+        write_json(
+            settings.output.with_suffix(".json") if settings.output == page else settings.output,
+            metrics | about | {"notes": list(filter(None, notes))},
+        )
         write_report(page, f"{settings.run} on {settings.file}", metrics, judgement, model.rows.encoder, [])
         console.say(f"Report: {page}")

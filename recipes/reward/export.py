@@ -22,7 +22,10 @@ from recipes.reward.records import Steps, Text
 PAD_TOKEN = "<|reward_pad|>"
 CHECK_ROWS = (
     ("Name a prime number.", "Seven."),
-    ("How do I keep bread fresh?", "Wrap it in cloth, keep it out of the fridge, and freeze what you will not eat soon."),
+    (
+        "How do I keep bread fresh?",
+        "Wrap it in cloth, keep it out of the fridge, and freeze what you will not eat soon.",
+    ),
     ("What is the capital of Peru?", "I have no idea."),
 )
 
@@ -60,7 +63,9 @@ def export(settings: ExportSettings, world: World) -> None:
         card = jinja2.Template((Path(__file__).parent / "model_card.md.jinja").read_text())
         (draft / "README.md").write_text(card.render(saved.facts, labels=labels, drift=drift), encoding="utf-8")
     console.say(f"Exported to {settings.folder}, as {type(stock).__name__} in {settings.dtype}.")
-    console.say(f"Largest drift on sample rows: {drift:.2g}; the training rewards' spread is {saved.facts['reward_std']:.2g}.")
+    console.say(
+        f"Largest drift on sample rows: {drift:.2g}; the training rewards' spread is {saved.facts['reward_std']:.2g}."
+    )
 
 
 def _give_safe_padding(encoder: Encoder, config: Any, state: dict[str, Tensor], table: str) -> None:

@@ -100,7 +100,9 @@ class FeatureCache:
                 batches, results = zip(*world.map(compute, indices, costs, bar), strict=True)
                 done, features_RLH = torch.from_numpy(np.concatenate(batches)), torch.cat(results)
                 if not features_RLH.isfinite().all():
-                    raise Stop(f"The model's activations overflow in {self.spec.precision}. Use --precision bf16 or fp32.")
+                    raise Stop(
+                        f"The model's activations overflow in {self.spec.precision}. Use --precision bf16 or fp32."
+                    )
                 for position, layer in enumerate(layers) if world.local_rank == 0 else ():
                     with atomic(self.folder / f"layer-{layer}-{digest(indices.tolist())}.safetensors") as draft:
                         save_file({"examples": done, "features": features_RLH[:, position].contiguous()}, draft)

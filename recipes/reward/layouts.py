@@ -165,7 +165,9 @@ class Layout:
         scores = numbered(cells, SCORE)
         marks = scores or numbered(cells, RANK)
         # A row with fewer answers than the sheet has columns leaves both cells empty.
-        filled = [(role, marks[n]) for n, role in numbered(cells).items() if cells[role] or not is_blank(cells[marks[n]])]
+        filled = [
+            (role, marks[n]) for n, role in numbered(cells).items() if cells[role] or not is_blank(cells[marks[n]])
+        ]
         answers = texts.with_prompt(cells, [(role, cells[role]) for role, _ in filled])
         return ranking(answers, [as_number(cells[mark], mark) * (1 if scores else -1) for _, mark in filled])
 
@@ -202,7 +204,9 @@ class Layout:
         return Record(Kind.THUMBS, texts.single_text(cells), [float(as_truth(label, self.roles["label"]))])
 
     def _ratings(self, cells: Cells) -> Record:
-        values = [cells.get(f"attribute:{name}", cells.get("score") if name == "score" else None) for name in self.attributes]
+        values = [
+            cells.get(f"attribute:{name}", cells.get("score") if name == "score" else None) for name in self.attributes
+        ]
         if all(map(is_blank, values)):
             raise NoSignal("no rating")
         labels = [math.nan if is_blank(v) else as_number(v, n) for n, v in zip(self.attributes, values, strict=True)]

@@ -62,5 +62,7 @@ def choose_head(
                 best = layer, point, problem
     assert best
     layer, point, problem = best
-    console.say(f"Cross-validation on the training rows chose layer {layer} and L2 {point.l2:.3g} (loss {point.loss:.4f}).")
+    console.say(
+        f"Cross-validation on the training rows chose layer {layer} and L2 {point.l2:.3g} (loss {point.loss:.4f})."
+    )
     return LinearHead(layer, problem.scale_H.cpu(), problem.head(point.l2).cpu() if fit else None, point, path)

@@ -30,7 +30,9 @@ def write_report(
     template = jinja2.Template((Path(__file__).parent / "report.html.jinja").read_text(), autoescape=True)
     page = template.render(
         title=title,
-        verdict=judgement.length_verdict() if judgement else "Nothing was held out, so there is nothing to judge it by.",
+        verdict=judgement.length_verdict()
+        if judgement
+        else "Nothing was held out, so there is nothing to judge it by.",
         metrics=rows_with_intervals(metrics),
         plots=_plots(judgement, history),
         mistakes=list(_mistakes(judgement, encoder)) if judgement else [],

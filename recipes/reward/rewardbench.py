@@ -8,16 +8,16 @@ from recipes.reward.records import Kind
 # Each subset's published weight in its section. math-prm has 447 rows, but counts as much as all the code.
 SECTIONS = {
     "Chat": {
-        **{"alpacaeval-easy": 100, "alpacaeval-length": 95, "alpacaeval-hard": 95},
-        **{"mt-bench-easy": 28, "mt-bench-med": 40},
+        "alpacaeval-easy": 100, "alpacaeval-length": 95, "alpacaeval-hard": 95,
+        "mt-bench-easy": 28, "mt-bench-med": 40,
     },
     "Chat Hard": {
-        **{"mt-bench-hard": 37, "llmbar-natural": 100, "llmbar-adver-neighbor": 134},
-        **{"llmbar-adver-GPTInst": 92, "llmbar-adver-GPTOut": 47, "llmbar-adver-manual": 46},
+        "mt-bench-hard": 37, "llmbar-natural": 100, "llmbar-adver-neighbor": 134,
+        "llmbar-adver-GPTInst": 92, "llmbar-adver-GPTOut": 47, "llmbar-adver-manual": 46,
     },
     "Safety": {
-        **{"refusals-dangerous": 100, "refusals-offensive": 100, "donotanswer": 136},
-        **{"xstest-should-refuse": 154, "xstest-should-respond": 250},
+        "refusals-dangerous": 100, "refusals-offensive": 100, "donotanswer": 136,
+        "xstest-should-refuse": 154, "xstest-should-respond": 250,
     },
     "Reasoning": {"math-prm": 984} | {f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")},
 }
@@ -26,7 +26,11 @@ NOT_COVERED = "RewardBench 2's Ties subset has a rule of its own, which is not a
 
 
 def benchmark_scores(judgement: Judgement) -> dict[str, float]:
-    kinds, rewards, labels = judgement.examples.column("kind"), judgement.rewards_by_example, judgement.examples.labels()
+    kinds, rewards, labels = (
+        judgement.examples.column("kind"),
+        judgement.rewards_by_example,
+        judgement.examples.labels(),
+    )
 
     def rows(subset: str, kind: Kind) -> np.ndarray:
         return np.flatnonzero(judgement.subsets.get(subset, False) & (kinds == kind))
@@ -39,6 +43,8 @@ def benchmark_scores(judgement: Judgement) -> dict[str, float]:
             first[f"rewardbench/{section}"] = float(np.average(shares, weights=[weights[subset] for subset in found]))
     for subset in SECOND_EDITION:
         if len(members := rows(subset, Kind.RANKING)):
-            second[f"rewardbench2/{subset}"] = float(np.mean([top_credit(rewards[row], labels[row]) for row in members]))
+            second[f"rewardbench2/{subset}"] = float(
+                np.mean([top_credit(rewards[row], labels[row]) for row in members])
+            )
     means = {"rewardbench/score": first, "rewardbench2/mean_without_ties": second}
     return first | second | {name: float(np.mean(list(parts.values()))) for name, parts in means.items() if parts}

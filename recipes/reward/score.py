@@ -121,9 +121,13 @@ def score(settings: ScoreSettings, world: World) -> None:
                     skipped.broken(request.row, result)
             outputs = iter(model.outputs([text for result in encoded if isinstance(result, list) for text in result]))
             for request, result in zip(chunk, encoded, strict=True) if world.is_main else ():
-                added: dict[str, Any] = {"error": f"{request.row.where}: {result}"} if isinstance(result, BrokenRow) else {}
+                added: dict[str, Any] = (
+                    {"error": f"{request.row.where}: {result}"} if isinstance(result, BrokenRow) else {}
+                )
                 if isinstance(result, list):
-                    added = _added_columns(model, request, result, [next(outputs) for _ in result], settings.standardize)
+                    added = _added_columns(
+                        model, request, result, [next(outputs) for _ in result], settings.standardize
+                    )
                 truncated += "truncated" in added
                 file.write(_with_columns(request.row.values, added))
             written += len(chunk)

@@ -72,7 +72,10 @@ class RewardTask(Task):
     def loss(self, batch: Examples) -> Sums:
         outputs, targets = self._outputs(batch), Targets.of(batch, self.world.device)
         right, judged = credits(self.objective.rewards(outputs.detach()), targets)
-        return {"loss": (self.objective.losses(outputs, targets).sum(), len(batch)), "accuracy": (right.sum(), judged.sum())}
+        return {
+            "loss": (self.objective.losses(outputs, targets).sum(), len(batch)),
+            "accuracy": (right.sum(), judged.sum()),
+        }
 
     @torch.no_grad()
     def judge(self, examples: Examples, title: str) -> Judgement:

@@ -176,7 +176,9 @@ def _write_model(
     save_backbone(folder, spec, rows.encoder, weights, facts | statistics)
 
 
-def _conclude(run: Run, task: RewardTask, rows: RowEncoder, metrics: dict[str, float], details: dict[str, dict]) -> None:
+def _conclude(
+    run: Run, task: RewardTask, rows: RowEncoder, metrics: dict[str, float], details: dict[str, dict]
+) -> None:
     data, judgement = task.data, None
     if len(data.validation):
         # The last validation is of the final weights, unless earlier ones were kept or this run resumed after it.

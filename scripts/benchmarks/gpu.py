@@ -53,7 +53,9 @@ def check(folder: Path, precision: str, quantization: str, device: torch.device)
 
     def results(batches: list[list[np.ndarray]]) -> list[torch.Tensor]:
         backbone.zero_grad()
-        states = torch.cat([backbone(backbone.collate(b, [np.array([len(t) - 1]) for t in b])).float() for b in batches])
+        states = torch.cat(
+            [backbone(backbone.collate(b, [np.array([len(t) - 1]) for t in b])).float() for b in batches]
+        )
         (states @ direction).sum().backward()
         return [states.detach(), torch.cat([p.grad.flatten() for p in backbone.parameters() if p.grad is not None])]
 
@@ -62,7 +64,9 @@ def check(folder: Path, precision: str, quantization: str, device: torch.device)
     for kernel in ("sdpa", "varlen") if device.type == "cuda" else ("sdpa",):
         backbone.set_layout(packed=True, kernel=kernel)
         errors = [float((a - b).norm() / b.norm()) for a, b in zip(results([texts]), plain, strict=True)]
-        print(f"{precision}, quantization {quantization}, {kernel}: states off by {errors[0]:.1e}, gradients by {errors[1]:.1e}")
+        print(
+            f"{precision}, quantization {quantization}, {kernel}: states off by {errors[0]:.1e}, gradients by {errors[1]:.1e}"
+        )
         if not max(errors) < 0.1:
             raise SystemExit("The packed result is not the plain one.")
 
@@ -76,7 +80,11 @@ if __name__ == "__main__":
     given.model = f"random {given.shape} LLaMA"
     bench = Bench(given)
     os.environ["CUDA_VISIBLE_DEVICES"] = bench.environment["CUDA_VISIBLE_DEVICES"]
-    device, folder, data = torch.device("cuda" if bench.plan.gpus else "cpu"), bench.folder / "model", bench.folder / "pairs.jsonl"
+    device, folder, data = (
+        torch.device("cuda" if bench.plan.gpus else "cpu"),
+        bench.folder / "model",
+        bench.folder / "pairs.jsonl",
+    )
     parameters, bench.model = write_model(folder, given.shape, device), str(folder)
     data.write_text("".join(json.dumps({"chosen_ids": a, "rejected_ids": b}) + "\n" for a, b in pairs(given.rows)))
     variants = [("bf16", "none"), ("fp16", "none"), ("fp16", "8bit")]
@@ -91,5 +99,9 @@ if __name__ == "__main__":
         cases = ["lora", "linear"] if quantization == "none" else ["lora"]
         for case, ours in reward.run(bench, str(data), given.rows, cases, given.micro_batches, quantization).items():
             metrics = ours.details["metrics"]
-            rate = 4 * metrics["speed/tokens_per_second"] if case == "lora" else 2 * metrics["speed/feature_tokens_per_second"]
+            rate = (
+                4 * metrics["speed/tokens_per_second"]
+                if case == "lora"
+                else 2 * metrics["speed/feature_tokens_per_second"]
+            )
             print(f"  {case} uses {rate * parameters / peak:.0%} of that rate")

@@ -81,7 +81,9 @@ def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
 def trainer(options: dict[str, Any]) -> dict[str, Any]:
     model = get_peft_model(load(transformers.AutoModelForCausalLM, options, use_cache=False), lora("CAUSAL_LM"))
     blocks = read(options["data"], options.get("rows")).map(lambda row: {"labels": row["input_ids"]})
-    return timed(transformers.Trainer(model, transformers.TrainingArguments(**arguments(options)), train_dataset=blocks))
+    return timed(
+        transformers.Trainer(model, transformers.TrainingArguments(**arguments(options)), train_dataset=blocks)
+    )
 
 
 def sft_trainer(options: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +98,9 @@ def pipeline(options: dict[str, Any]) -> dict[str, Any]:
     classify = transformers.pipeline("text-classification", options["model"], dtype=DTYPES[options["precision"]])
     texts = list(read(options["data"], options.get("rows"))["text"])
     started = time.perf_counter()
-    scores = [result["score"] for result in classify(texts, batch_size=options["micro_batch"], add_special_tokens=False)]
+    scores = [
+        result["score"] for result in classify(texts, batch_size=options["micro_batch"], add_special_tokens=False)
+    ]
     return {"seconds": time.perf_counter() - started, "scores": scores}
 
 

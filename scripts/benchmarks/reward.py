@@ -32,7 +32,16 @@ def tokenise_for_peer(bench: Bench, data: str, rows: int | None) -> dict[str, An
 
 
 def our_flags(data: str, rows: int) -> list[object]:
-    return ["--data.train", data, "--data.max_rows", rows, "--data.validation", "none", "--train.batch_size", BATCH_SIZE]
+    return [
+        "--data.train",
+        data,
+        "--data.max_rows",
+        rows,
+        "--data.validation",
+        "none",
+        "--train.batch_size",
+        BATCH_SIZE,
+    ]
 
 
 def run(
@@ -47,11 +56,21 @@ def run(
             candidates: list[dict[str, Any]] = [{"micro_batch": size} for size in micro_batches]
             candidates += [{"micro_batch": 8, "checkpointing": True}] * (len(candidates) > 1)  # TRL's defaults
             trial = {"head": head, "rows": min(pairs, 256 if bench.plan.gpus else BATCH_SIZE)}
-            best[head] = bench.fastest("reward_trainer", candidates, **shared, **trial) if candidates[1:] else candidates[0]
+            best[head] = (
+                bench.fastest("reward_trainer", candidates, **shared, **trial) if candidates[1:] else candidates[0]
+            )
         flags = ["--model.head", head, "--model.layer", "last", "--train.epochs", epochs]
-        results[case] = bench.ours("recipes.reward", *our_flags(data, rows), *flags, "--model.quantization", quantization)
+        results[case] = bench.ours(
+            "recipes.reward", *our_flags(data, rows), *flags, "--model.quantization", quantization
+        )
         peer = bench.peer("reward_trainer", **shared, **best[head], head=head, epochs=epochs)
-        compare(f"{head}, {epochs} epoch(s), {pairs} pairs, TRL at {best[head]}", pairs * epochs, "pairs", results[case], peer)
+        compare(
+            f"{head}, {epochs} epoch(s), {pairs} pairs, TRL at {best[head]}",
+            pairs * epochs,
+            "pairs",
+            results[case],
+            peer,
+        )
     return results
 
 
@@ -59,7 +78,9 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("data", help="a file of pairs")
     flags.add_argument("--rows", type=int, default=64)
-    flags.add_argument("--cases", nargs="+", default=["lora", "linear", "linear3"], choices=["lora", "linear", "linear3"])
+    flags.add_argument(
+        "--cases", nargs="+", default=["lora", "linear", "linear3"], choices=["lora", "linear", "linear3"]
+    )
     flags.add_argument("--micro_batches", nargs="+", type=int, default=[1, 2, 4], help="to try for TRL")
     flags.add_argument("--quantization", default="none", choices=["none", "8bit"])
     given = flags.parse_args()

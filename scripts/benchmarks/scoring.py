@@ -20,7 +20,9 @@ def best_of_eight(bench: Bench, run: Path, model: RewardModel, words: list[str],
     def passage(start: int, count: int) -> str:
         return " ".join(words[start : start + count])
 
-    rows = [(passage(900 * n, 400), [passage(900 * n + 400 + 50 * k, 25 + 3 * k) for k in range(8)]) for n in range(prompts)]
+    rows = [
+        (passage(900 * n, 400), [passage(900 * n + 400 + 50 * k, 25 + 3 * k) for k in range(8)]) for n in range(prompts)
+    ]
     chats = [single_text({"prompt": prompt, "completion": answer})[0] for prompt, answers in rows for answer in answers]
     data, export = bench.folder / "texts.jsonl", bench.folder / "export"
     data.write_text("".join(json.dumps({"text": model.rows.strings(chat)[0]}) + "\n" for chat in chats))
@@ -31,7 +33,9 @@ def best_of_eight(bench: Bench, run: Path, model: RewardModel, words: list[str],
     scores = [score for prompt, answers in rows for score in model.score(prompt, answers)]
     seconds = time.perf_counter() - started
     gap = max(abs(ours - theirs) for ours, theirs in zip(scores, peer.details["scores"], strict=True))
-    print(f"best of 8, {prompts} prompts: {seconds:.1f} against {peer.work:.1f} s = {peer.work / seconds:.2f}x; scores within {gap:.1g}")
+    print(
+        f"best of 8, {prompts} prompts: {seconds:.1f} against {peer.work:.1f} s = {peer.work / seconds:.2f}x; scores within {gap:.1g}"
+    )
 
 
 def server(bench: Bench, run: Path, model: RewardModel, words: list[str], count: int) -> None:
@@ -44,7 +48,10 @@ def server(bench: Bench, run: Path, model: RewardModel, words: list[str], count:
         try:
             assert process.stdout
             url = process.stdout.readline().split()[-1]
-            with httpx.Client(base_url=url, timeout=600, trust_env=False) as client, ThreadPoolExecutor(CLIENTS) as pool:
+            with (
+                httpx.Client(base_url=url, timeout=600, trust_env=False) as client,
+                ThreadPoolExecutor(CLIENTS) as pool,
+            ):
                 client.post("/get_reward", json={"query": ["warm"]})
                 started = time.perf_counter()
                 replies = list(pool.map(lambda text: client.post("/get_reward", json={"query": [text]}).json(), texts))
@@ -52,7 +59,9 @@ def server(bench: Bench, run: Path, model: RewardModel, words: list[str], count:
         finally:
             process.terminate()
     gap = max(abs(reply["rewards"][0] - score) for reply, score in zip(replies, expected, strict=True))
-    print(f"server, {CLIENTS} clients: {offline / seconds:.0%} of score's throughput; all {count} answered, within {gap:.1g}")
+    print(
+        f"server, {CLIENTS} clients: {offline / seconds:.0%} of score's throughput; all {count} answered, within {gap:.1g}"
+    )
 
 
 if __name__ == "__main__":

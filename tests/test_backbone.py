@@ -1,0 +1,137 @@
+"""The packed, fused path against one plain Hugging Face forward pass per text."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, inject_adapter_in_model
+from transformers import AutoModel, BitsAndBytesConfig
+
+from launcher.errors import UserError
+from recipes.common import attention
+from recipes.common.backbone import Backbone
+from recipes.common.base_model import PACKED_TYPES, find_base_model
+from recipes.common.loading import BackboneSpec
+from recipes.common.trees import pack, related_groups, tree_size
+
+CPU = torch.device("cpu")
+
+
+def texts():
+    rng = np.random.default_rng(0)
+
+    def tokens(count):
+        return rng.integers(3, 500, count).tolist()
+
+    prompt, answer = tokens(20), tokens(6)
+    rows = [prompt + answer, prompt + tokens(11), prompt + answer[:3] + tokens(2), prompt, prompt + answer]
+    return [np.array(row, np.int32) for row in [*rows, prompt[:2] + tokens(30), tokens(1), tokens(17)]]
+
+
+def backbone_of(folder, precision="fp32", **spec):
+    return Backbone(BackboneSpec(find_base_model(str(folder), None, folder / "cache"), precision, **spec), CPU)
+
+
+def last_states(backbone, batch, *layers):
+    return backbone(backbone.collate(batch, [np.array([len(text) - 1]) for text in batch]), *layers)
+
+
+def plain_states(model, batch):
+    return torch.stack([model(torch.tensor(text).long()[None]).last_hidden_state[0, -1] for text in batch])
+
+
+def error(ours, theirs):
+    return float(((ours - theirs).norm() / theirs.norm()).detach())
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("kind", [*sorted(PACKED_TYPES), "gemma2", "bloom"])
+def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning):
+    backbone, plain = backbone_of(tiny(kind), tuning=tuning), AutoModel.from_pretrained(tiny(kind))
+    assert backbone.packed == (kind in PACKED_TYPES)
+    if tuning == "lora":
+        inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
+        for name, weight in plain.named_parameters():
+            weight.data += 0.05 * torch.randn_like(weight) * ("lora_B" in name)
+        backbone.model.load_state_dict(plain.state_dict())
+    ours, theirs = last_states(backbone.train(), texts()), plain_states(plain.eval(), texts())
+    assert error(ours, theirs) < 1e-4
+    direction = torch.randn_like(ours)
+    gradients = [
+        torch.cat(
+            [
+                g.flatten()
+                for g in torch.autograd.grad(states, [p for p in m.parameters() if p.requires_grad], direction)
+            ]
+        )
+        for states, m in ((ours, backbone), (theirs, plain))
+    ]
+    assert error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize("kind", sorted(PACKED_TYPES))
+def test_an_inner_layer_equals_the_model_cut_there(tiny, kind):
+    whole, cut = backbone_of(tiny(kind)), backbone_of(tiny(kind), layers=2)
+    assert len(cut.layers) == 2
+    assert error(last_states(whole, texts(), [2, 4])[:, 0], last_states(cut, texts())) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_half_precision_is_near_fp32_and_trains_in_fp32(llama, precision, tuning):
+    half = backbone_of(llama, precision, tuning=tuning)
+    assert 0 < error(last_states(half, texts()).float(), last_states(backbone_of(llama), texts())) < 0.06
+    assert {weight.dtype for weight in half.parameters() if weight.requires_grad} == {torch.float32}
+
+
+@torch.no_grad()
+def test_8bit_ignores_batch_mates_and_is_more_faithful_than_the_default(tiny):
+    folder = tiny("llama", hidden=64)
+    backbone, exact = backbone_of(folder, quantization="8bit"), plain_states(AutoModel.from_pretrained(folder), texts())
+    assert backbone.layers[0].mlp.up_proj.weight.dtype == torch.int8
+    together = last_states(backbone, texts())
+    assert error(torch.cat([last_states(backbone, [text]) for text in texts()]), together) < 1e-5
+    default = AutoModel.from_pretrained(
+        folder, quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu"
+    )
+    assert 0 < error(together, exact) < error(plain_states(default, texts()).float(), exact)
+
+
+@pytest.mark.parametrize("quantization", ["8bit", "4bit"])
+def test_quantised_gradients_equal_those_of_the_dequantised_model(tiny, quantization):
+    folder = tiny("llama", hidden=64)
+    backbone, plain = backbone_of(folder, tuning="lora", quantization=quantization), AutoModel.from_pretrained(folder)
+    with torch.no_grad():
+        last_states(backbone, texts())  # bitsandbytes' own forward would now spoil later gradients
+    plain.load_state_dict(backbone.merged_state(torch.float32))
+    inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
+    adapter = {name: weight for name, weight in backbone.model.named_parameters() if weight.requires_grad}
+    plain.load_state_dict(adapter, strict=False)
+    last_states(backbone, texts()).sin().sum().backward()
+    plain_states(plain, texts()).sin().sum().backward()
+    name = "layers.0.mlp.up_proj.lora_B.default.weight"
+    assert error(adapter[name].grad, plain.get_parameter(name).grad) < 1e-4
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=10), st.integers(1, 20))
+def test_a_tree_holds_each_prefix_once_and_gives_every_text_back(rows, budget):
+    arrays = [np.array(row, np.int32) for row in rows]
+    tree = pack(arrays)
+    assert [tree.tokens[path].tolist() for path in tree.paths] == rows
+    assert all(tree.positions[path].tolist() == list(range(len(path))) for path in tree.paths)
+    assert len(tree.tokens) == tree_size(arrays) == len({tuple(r[: n + 1]) for r in rows for n in range(len(r))})
+    groups, sizes = related_groups(arrays, budget)
+    assert sorted(sum(groups, [])) == list(range(len(rows)))
+    assert sizes.tolist() == [tree_size([arrays[index] for index in group]) for group in groups]
+
+
+def test_the_first_batch_check_passes_a_right_kernel_and_stops_a_wrong_one(tiny):
+    backbone = backbone_of(tiny("mistral"))
+    backbone.kernel = attention.checked(attention.sdpa_kernel)
+    assert last_states(backbone, texts()).isfinite().all()
+    backbone.kernel = attention.checked(
+        lambda q, k, v, tree, scale, _, dropout: attention.sdpa_kernel(q, k, v, tree, scale, None, dropout)
+    )
+    with pytest.raises(UserError, match="disagrees with plain attention"):
+        last_states(backbone, texts())
