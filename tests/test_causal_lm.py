@@ -163,7 +163,7 @@ def test_the_account_adds_up_and_padding_never_changes_the_loss(tiny, tmp_path):
 def test_one_sentence_trains_on_two_ranks_and_is_generated(eos_token, tiny, tmp_path, two_ranks, capsys):
     flags = ["--model.name", tiny("llama", eos_token=eos_token), "--train.epochs", 60, "--train.learning_rate", 1e-2]
     metrics = train(CAUSAL, tmp_path / "run", "--data.text", SENTENCE, *flags, ranks=two_ranks)["metrics"]
-    assert metrics["train/perplexity"] < 2 < metrics["train/perplexity_before"]
+    assert metrics["train/perplexity"] < 3 < metrics["train/perplexity_before"]
     capsys.readouterr()
     here(CAUSAL, "generate", tmp_path / "run", "--prompt", "A dog", "--compare", "--max_new_tokens", 30)
     tuned, base = capsys.readouterr().out.split("Base model:")

@@ -160,7 +160,7 @@ def test_every_shipped_config_and_preset_is_valid():
         (["--train.epochs", "0"], "--train.epochs 0"),
         (["--model.head", "deep"], "'linear', 'lora' or 'full'"),
         (["--resume"], "needs --output_dir"),
-        (["--train.solver", "fit", "--train.epochs", "2"], "solver"),
+        (["--train.solver", "fit", "--train.epochs", "2"], "takes a linear head"),
         (["--data.train", "missing.jsonl"], "no file or folder missing.jsonl"),
     ],
 )

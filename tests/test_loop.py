@@ -88,7 +88,8 @@ from launcher.recipe import Recipe
 from recipes.common import backbone, base_model, loading, settings as shared
 
 def probe(settings, world):
-    spec = loading.BackboneSpec(base_model.find_base_model(settings.model.name, None, settings.cache_dir), "fp32", "lora")
+    base = base_model.find_base_model(settings.model.name, None, settings.cache_dir)
+    spec = loading.BackboneSpec(base, "fp32", "lora")
     reads, original = [], loading.load_pretrained
     loading.load_pretrained = lambda *arguments, **options: reads.append(world.rank) or original(*arguments, **options)
     layers = backbone.training_backbone(spec, settings, world, 64).layers

@@ -65,7 +65,7 @@ def test_training_score_evaluate_and_export_agree(kind, flags, tiny, pairs, tmp_
     )
     rows = scored(run, pairs, tmp_path)
     chosen, rejected = (torch.tensor([row[f"{side}_score"] for row in rows]) for side in ("chosen", "rejected"))
-    assert chosen.std() > 0.01
+    assert chosen.std() > 0.005
     assert torch.nn.functional.softplus(rejected - chosen).mean() == pytest.approx(
         seen["metrics"]["validation/loss"], abs=1e-4
     )

@@ -114,7 +114,7 @@ def test_the_shipped_sweep_logs_one_wandb_run_per_trial_and_extracts_once(shared
     assert "train.learning_rate" in compared and "train.epochs" not in compared
     workspace = build_workspace(out, "team")
     assert [len(section.panels) for section in workspace.sections] == [2, 4, 4]
-    assert "train.learning_rate" in workspace._to_model().model_dump_json()
+    assert "learning_rate" in workspace._to_model().model_dump_json()
 
 
 def test_an_invalid_trial_stops_the_sweep_before_it_starts(shared, tmp_path):

@@ -22,12 +22,12 @@ class AccelerateConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU", "FSDP"] = "NO"
-    num_processes: int | None = Field(None, ge=1)
+    num_processes: int | None = Field(default=None, ge=1)
     gpu_ids: Words = ()
     use_cpu: bool = False
     mixed_precision: Literal["no", "fp16", "bf16"] | None = None
-    num_machines: int = Field(1, ge=1)
-    machine_rank: int = Field(0, ge=0)
+    num_machines: int = Field(default=1, ge=1)
+    machine_rank: int = Field(default=0, ge=0)
     main_process_ip: str | None = None
     main_process_port: int | None = None
     fsdp_config: dict[str, Any] = {}

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
@@ -23,9 +24,12 @@ ENVIRONMENT_DEFAULTS = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "TRANSFORMERS_VERBOSITY": "error",
     "WANDB_ERROR_REPORTING": "false",
-    # Keep freed activations in the heap: mapping them afresh costs a page fault per 4 KiB, every step.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    # Keep freed activations in the heap, since mapping them afresh costs a page fault per 4 KiB. Without its caches of
+    # small blocks, glibc can merge the scraps around torch's aligned ones, and the heap stays a fifth smaller.
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}"
+        for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**28}", "tcache_count=0", "mxfast=0")
+    ),
 }
 
 
@@ -60,6 +64,8 @@ def rank_environment(plan: Plan, local_rank: int, inherited: dict[str, str]) -> 
         environment["LOCAL_WORLD_SIZE"] = str(plan.processes)
     if plan.machines == 1:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if plan.meeting_address:
+        environment["MASTER_ADDR"], _, environment["MASTER_PORT"] = plan.meeting_address.rpartition(":")
     if local_rank:
         environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     return environment
@@ -97,7 +103,7 @@ class RankGroup:
 
     def poll(self, timeout: float | None) -> Outcome | None:
         """The job's outcome once it has one. After a failure the group is closed."""
-        failures = []
+        failures: list[Outcome] = []
         for connection in [*self.busy] if wait(self.busy, timeout) else []:
             if not connection.poll():
                 continue
@@ -109,7 +115,8 @@ class RankGroup:
             else:
                 failures += [outcome] if outcome.status else []
         if failures:
-            self.close(patience=0 if self.busy else 10)
+            # After a fault the others may be stuck in a collective; after a signal they are closing their logs.
+            self.close(patience=2 if self.busy and failures[0].status < 128 else 10)
             return failures[0]
         return None if self.busy else Outcome()
 
@@ -136,9 +143,10 @@ class RankGroup:
         ranks, self.ranks = self.ranks, {}
         for connection in ranks:
             connection.close()
+        deadline = time.monotonic() + patience
         for process in ranks.values():
             with suppress(subprocess.TimeoutExpired):
-                process.wait(patience)
+                process.wait(max(deadline - time.monotonic(), 0))
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -76,7 +76,7 @@ def make_plan(settings: LaunchSettings, outer: Outer, *, one_process: bool = Fal
         else:
             cpu_asked = True  # an empty CUDA_VISIBLE_DEVICES
     if one_process:
-        chosen, processes, config = chosen[:1], 1, AccelerateConfig(mixed_precision=config.mixed_precision)
+        chosen, processes, config = chosen[:1], 1, config.model_copy(update={"num_machines": 1, "machine_rank": 0})
     processes = len(chosen) or processes or 1
     return Plan(
         processes=processes,

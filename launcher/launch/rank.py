@@ -9,6 +9,7 @@ import pkgutil
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -79,7 +80,8 @@ def main() -> None:
         except Exception as error:
             outcome = describe_failure(error)
         sys.stdout.flush()
-        connection.send(outcome)
+        with suppress(ConnectionError):  # another rank's failure has already ended the job
+            connection.send(outcome)
         if job.log:
             gc.collect()  # the next trial needs this one's memory
     atexit._run_exitfuncs()

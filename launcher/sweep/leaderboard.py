@@ -92,7 +92,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--goal", choices=["minimize", "maximize"], help="default: by the metric's name")
     parser.add_argument("--output", type=Path, help="also write the table to this CSV file")
     arguments = parser.parse_args(argv)
-    found = {}
+    found: dict[Path, dict[str, float]] = {}
     for named in arguments.runs:
         summaries = [*named.glob(run_folder.SUMMARY)] or sorted(named.glob(f"*/{run_folder.SUMMARY}"))
         if not summaries:

@@ -99,7 +99,7 @@ class Spec(Strict):
     def _flatten(cls, parameters: Any) -> Any:
         if not isinstance(parameters, dict):
             return parameters
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, body in parameters.items():
             nested = body.get("parameters") if isinstance(body, dict) else None
             flat |= {f"{name}.{key}": item for key, item in nested.items()} if nested else {name: body}

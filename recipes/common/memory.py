@@ -71,7 +71,7 @@ def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, need: Nee
     if train.micro_batch_tokens:
         return train.micro_batch_tokens
     if not plan.gpus:
-        return 1024
+        return min(max(256 * plan.threads, 512), 4096)
     if plan.shard:  # every machine must arrive at the same figure
         return 4096
     spare = min(gpu.free for gpu in plan.gpus) - need.weights - need.training
@@ -82,8 +82,9 @@ def show_estimate(spec: BackboneSpec, plan: Plan, train: TrainSettings, dearest_
     need = check_fits(spec, plan, train.optimizer)
     tokens = max(token_budget(spec, plan, train, need), dearest_example)
     activations = tokens * _activation_bytes_per_token(spec, train.gradient_checkpointing)
+    total = need.weights + need.training + activations
     console.say(
-        f"Estimated memory per {'GPU' if plan.gpus else 'rank'}: {(need.weights + need.training + activations) / GIB:.2f}"
+        f"Estimated memory per {'GPU' if plan.gpus else 'rank'}: {total / GIB:.2f}"
         f" GiB ({need.weights / GIB:.2f} weights, {need.training / GIB:.2f} gradients and optimizer, "
         f"{activations / GIB:.2f} activations for {tokens:,} tokens), for {need.parameters / 1e6:,.0f}M parameters."
     )

@@ -90,7 +90,7 @@ class DataSet:
         except Exception as error:  # it raises a dozen unrelated types
             raise UserError(
                 f"{self.name} is no file or folder here, and loading it as a data set failed: {first_line(error)}\n"
-                "Check the path, or write a hub data set as owner/name:subset@split; a private one needs `hf auth login`."
+                "Check the path. A hub data set is owner/name:subset@split; a private one needs `hf auth login`."
             ) from error
 
     def fingerprint(self) -> str:

@@ -56,8 +56,8 @@ def row_counts(examples: Examples) -> dict[str, Any]:
 def show_account(title: str, examples: Examples, max_length: int) -> None:
     counts = row_counts(examples)
     console.say(
-        f"{title}: {counts['rows_read']:,} rows read, {counts['rows_used']:,} used, {counts['rows_skipped']:,} skipped; "
-        f"{counts['rows_truncated']:,} cut to {max_length:,} tokens."
+        f"{title}: {counts['rows_read']:,} rows read, {counts['rows_used']:,} used, "
+        f"{counts['rows_skipped']:,} skipped; {counts['rows_truncated']:,} cut to {max_length:,} tokens."
     )
     layouts = examples.arrays.facts["layouts"]
     for layout in layouts[:10]:

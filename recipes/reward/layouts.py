@@ -97,8 +97,8 @@ class Layout:
         listed = first.values.get(self.roles.get("answers", ""))
         marked_inside = isinstance(listed, list) and listed and isinstance(listed[0], dict)
         if "answers" in has and (has & {"scores", "ranks", "order"} or marked_inside):
-            role = next((role for role in ("scores", "ranks", "order") if role in has), "answers")
-            return "rankings", self._ranked_list, {"answers", role}
+            marks_role = next((role for role in ("scores", "ranks", "order") if role in has), "answers")
+            return "rankings", self._ranked_list, {"answers", marks_role}
         if texts.has_single_text(has):
             return self._detect_single(columns)
         raise self._unknown(columns)
@@ -123,7 +123,7 @@ class Layout:
         nearest = max(EXAMPLES, key=lambda name: len(has & set(EXAMPLES[name])) / len(EXAMPLES[name]))
         missing = ",".join(f"{role}=COLUMN" for role in EXAMPLES[nearest] if role not in has)
         other = {
-            "rankings": " Use ranks=COLUMN for each answer's place (1 is best), or order=COLUMN for indices, best first.",
+            "rankings": " Use ranks=COLUMN for places (1 is best), or order=COLUMN for indices, best first.",
             "thumbs": " For a rating use score=COLUMN, and for several --data.attributes.",
         }
         return UserError(

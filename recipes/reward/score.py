@@ -4,9 +4,9 @@ import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from torch import Tensor
 
@@ -100,7 +100,12 @@ def _with_columns(values: dict[str, Any], added: dict[str, Any]) -> str:
 
 
 def score(settings: ScoreSettings, world: World) -> None:
-    console.silent = console.silent or settings.output is None  # standard output is for the rows
+    rows_out = sys.stdout
+    with redirect_stdout(sys.stdout if settings.output else sys.stderr):  # standard output may be for the rows
+        _score(settings, world, rows_out)
+
+
+def _score(settings: ScoreSettings, world: World, file: IO[str]) -> None:
     sources = find_sources([settings.file])
     if settings.output and any(isinstance(s, File) and s.path.resolve() == settings.output.resolve() for s in sources):
         raise UserError("--output is the input file. Name another.")
@@ -109,7 +114,6 @@ def score(settings: ScoreSettings, world: World) -> None:
     requests = itertools.islice(_requests(sources, settings, model.scores_steps), settings.data.max_rows)
     skipped, written, truncated = Skipped(settings.data.skip_broken), 0, 0
     with ExitStack() as stack, console.Bar("Scoring", None, "rows") as bar:
-        file: Any = sys.stdout
         if settings.output and world.is_main:
             draft = stack.enter_context(atomic(settings.output))
             file = stack.enter_context(draft.open("w", encoding="utf-8", errors="backslashreplace"))
@@ -132,6 +136,5 @@ def score(settings: ScoreSettings, world: World) -> None:
                 file.write(_with_columns(request.row.values, added))
             written += len(chunk)
             bar.advance(len(chunk))
-    if world.is_main:
-        counts = f"{truncated:,} cut to {model.rows.max_length:,} tokens, {len(skipped.rows):,} broken"
-        print(f"Wrote {written:,} rows to {settings.output or 'standard output'}: {counts}.", file=sys.stderr)
+    counts = f"{truncated:,} cut to {model.rows.max_length:,} tokens, {len(skipped.rows):,} broken"
+    console.say(f"Wrote {written:,} rows to {settings.output or 'standard output'}: {counts}.")

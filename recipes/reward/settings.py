@@ -23,7 +23,9 @@ class RewardModelSettings(ModelSettings):
     layer: Literal["auto", "last"] | PositiveInt = option(
         "auto", "or a number: the layer to read; auto tries several for a linear head, and is last otherwise"
     )
-    head_init: Literal["zero", "fit"] = option("zero", "lora and full: fit starts from the fitted linear head")
+    head_init: Literal["zero", "fit"] | None = option(
+        None, "fit starts the loop from the fitted linear head (default for lora, unless epochs or steps are given)"
+    )
 
     @property
     def tuning(self) -> Tuning:
@@ -87,7 +89,13 @@ class RewardSettings(TextRunSettings):
     def resolved(self) -> Self:
         if (self.train.solver or ("adamw" if self._asks_for_steps else "fit")) == "fit":
             return self.with_train_defaults(solver="fit")
-        return self.with_train_defaults(solver="adamw", epochs=1, learning_rate=LEARNING_RATES[self.model.head])
+        # Fitting costs a pass over all the data, which a run of a stated length has not asked for.
+        unbounded = self.model.head == "lora" and not (
+            self.train.epochs or self.train.max_steps or self.model.init_from
+        )
+        model = self.model.model_copy(update={"head_init": self.model.head_init or ("fit" if unbounded else "zero")})
+        defaults = {"solver": "adamw", "epochs": 1, "learning_rate": LEARNING_RATES[self.model.head]}
+        return self.model_copy(update={"model": model}).with_train_defaults(**defaults)
 
 
 class ScoringSettings(SavedRunSettings):

@@ -64,9 +64,7 @@ def check(folder: Path, precision: str, quantization: str, device: torch.device)
     for kernel in ("sdpa", "varlen") if device.type == "cuda" else ("sdpa",):
         backbone.set_layout(packed=True, kernel=kernel)
         errors = [float((a - b).norm() / b.norm()) for a, b in zip(results([texts]), plain, strict=True)]
-        print(
-            f"{precision}, quantization {quantization}, {kernel}: states off by {errors[0]:.1e}, gradients by {errors[1]:.1e}"
-        )
+        print(f"{precision}, {quantization}, {kernel}: states off by {errors[0]:.1e}, gradients by {errors[1]:.1e}")
         if not max(errors) < 0.1:
             raise SystemExit("The packed result is not the plain one.")
 

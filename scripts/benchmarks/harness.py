@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 class Timing:
     work: float  # seconds of training or scoring, without start-up
     process: float  # seconds from start to exit
-    peak_gib: float  # on a GPU, what torch allocated; on the CPU, resident memory of all the processes
+    peak_gib: float  # on a GPU, what torch allocated; on the CPU, the sum of each process's peak resident memory
     details: dict[str, Any]
 
 
@@ -39,7 +40,7 @@ class Bench:
         self.precision = self.plan.precision(arguments.precision)
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self._scratch.name)
-        self.environment = os.environ | {"WANDB_MODE": "offline"}
+        self.environment = os.environ | {"WANDB_MODE": "disabled"}
         self.environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.plan.gpus)
         device = self.plan.gpus[0].name if self.plan.gpus else f"{self.plan.cores} CPU cores"
         print(f"{self.model} in {self.precision} on {device}", flush=True)
@@ -50,11 +51,13 @@ class Bench:
     def measure(self, *arguments: object) -> tuple[float, float, str]:
         """Seconds, peak resident GiB and output of a Python process."""
         with tempfile.TemporaryFile("w+") as log:
-            started, peak = time.perf_counter(), 0
+            started, peaks = time.perf_counter(), {}
             process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log, env=self.environment)
             while process.poll() is None:
-                with suppress(psutil.Error):
-                    peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+                with suppress(psutil.Error, OSError, IndexError):
+                    for member in [process, *process.children(recursive=True)]:
+                        status = Path(f"/proc/{member.pid}/status").read_text()
+                        peaks[member.pid] = int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
                 with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                     process.wait(0.2)
             seconds = time.perf_counter() - started
@@ -62,7 +65,7 @@ class Bench:
             output = log.read()
         if process.returncode:
             raise RuntimeError(output[-3000:])
-        return seconds, peak / 2**30, output
+        return seconds, sum(peaks.values()) / 2**20, output
 
     def ours(self, recipe: str, *flags: object, cache: Path | None = None) -> Timing:
         run = self.new_folder()

@@ -34,7 +34,8 @@ def best_of_eight(bench: Bench, run: Path, model: RewardModel, words: list[str],
     seconds = time.perf_counter() - started
     gap = max(abs(ours - theirs) for ours, theirs in zip(scores, peer.details["scores"], strict=True))
     print(
-        f"best of 8, {prompts} prompts: {seconds:.1f} against {peer.work:.1f} s = {peer.work / seconds:.2f}x; scores within {gap:.1g}"
+        f"best of 8, {prompts} prompts: {seconds:.1f} against {peer.work:.1f} s "
+        f"= {peer.work / seconds:.2f}x; scores within {gap:.1g}"
     )
 
 
@@ -60,7 +61,8 @@ def server(bench: Bench, run: Path, model: RewardModel, words: list[str], count:
             process.terminate()
     gap = max(abs(reply["rewards"][0] - score) for reply, score in zip(replies, expected, strict=True))
     print(
-        f"server, {CLIENTS} clients: {offline / seconds:.0%} of score's throughput; all {count} answered, within {gap:.1g}"
+        f"server, {CLIENTS} clients: {offline / seconds:.0%} of score's throughput; "
+        f"all {count} answered, within {gap:.1g}"
     )
 
 

@@ -33,5 +33,6 @@ if __name__ == "__main__":
     )
     trial = peer.process - peer.work + peer.work * (trained / rows) * (3 / epochs)
     print(
-        f"TRL, timed on {rows} rows for {epochs} epoch(s): {trial:.0f} s a trial; 12 would take {12 * trial / seconds:.0f}x the sweep"
+        f"TRL, timed on {rows} rows for {epochs} epoch(s): {trial:.0f} s a trial; "
+        f"12 would take {12 * trial / seconds:.0f}x the sweep"
     )
