@@ -6,7 +6,7 @@ import runpy
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +68,9 @@ class Recipe:
                 settings = settings.model_copy(update={"output_dir": folder})
                 if plan.machine_rank == 0 and not settings.dry_run:
                     run_folder.check_usable(folder, settings)
-            if folder:
                 plan.show()
+            else:
+                plan = replace(plan, shard=False)  # only training shards
             with RankGroup(plan, outer.environment) as group:
                 _forward_signals(group)
                 outcome = group.run(Job(program, name, settings.model_dump(mode="json")))

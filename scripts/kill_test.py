@@ -1,4 +1,4 @@
-"""Kills a two-rank run with SIGKILL at seeded random moments, resumes it each time, and compares it with an unbroken one.
+"""Kills a two-rank run at seeded random moments, resumes it each time, and compares it with an unbroken run.
 
 python scripts/kill_test.py [KILLS]
 """

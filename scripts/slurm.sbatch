@@ -16,7 +16,7 @@ export BACKEND=${BACKEND:-MULTI_GPU}  # or FSDP
 export MAIN_HOST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # Each node writes its own accelerate config, and `exec` lets signals reach the launcher.
-srun bash -c '
+srun --kill-on-bad-exit=1 --wait=0 bash -c '
   config=$(mktemp --suffix .yaml)
   printf "%s\n" "distributed_type: $BACKEND" "gpu_ids: all" "num_machines: $SLURM_NNODES" \
     "machine_rank: $SLURM_NODEID" "main_process_ip: $MAIN_HOST" \

@@ -169,6 +169,8 @@ def test_one_sentence_trains_on_two_ranks_and_is_generated(eos_token, tiny, tmp_
     tuned, base = capsys.readouterr().out.split("Base model:")
     assert tuned.split("\n")[1:] == [SENTENCE, "", ""]
     assert SENTENCE not in base
+    here(CAUSAL, "generate", tmp_path / "run", "--prompt", "A dog", "--precision", "bf16")
+    assert capsys.readouterr().out.strip() == SENTENCE
 
 
 @pytest.mark.parametrize(

@@ -222,3 +222,21 @@ def test_the_documented_third_recipe_learns_on_two_ranks(tmp_path):
     )
     assert summary(tmp_path / "run")["processes"] == 2
     assert summary(tmp_path / "run")["metrics"]["validation/exact_match"] > 0.9
+
+
+def test_sharded_full_training_in_half_precision_is_near_one_rank(llama, pairs, tmp_path, sharded):
+    flags = ["--model.name", llama, "--data.train", pairs, *CASES["causal-full"][1], "--precision", "bf16"]
+    train(CAUSAL, tmp_path / "one", *flags), train(CAUSAL, tmp_path / "sharded", *flags, ranks=sharded)
+    assert losses(tmp_path / "sharded") == pytest.approx(losses(tmp_path / "one"), rel=0.01)
+
+
+def test_a_silent_machine_ends_the_job():
+    script = """
+import time, torch.distributed as dist
+from launcher.training import heartbeat
+heartbeat.BEAT_SECONDS, heartbeat.SILENCE_SECONDS = 0.05, 1
+store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+heartbeat.watch_machines("127.0.0.1", store.port, 0, 3), heartbeat.watch_machines("127.0.0.1", store.port, 1, 3)
+time.sleep(30)
+"""
+    assert "Machine 2 has stopped answering" in command("-c", script, status=1)

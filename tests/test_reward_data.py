@@ -298,3 +298,67 @@ def test_dry_run_checks_the_data_and_needs_no_weights(llama, tmp_path, capsys):
         "feature cache",
     ):
         assert re.search(line, output), line
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "answer"),
+    [
+        (
+            {"prompt": "Write", "chosen": "Human: hi\n\nAssistant: yo", "rejected": "b"},
+            "Write",
+            "Human: hi\n\nAssistant: yo",
+        ),
+        ({"prompt": "Hi", "chosen": "Hi there", "rejected": "Hi you"}, "Hi", "Hi there"),
+        ({"prompt": "The sky is", "chosen": "The sky is blue", "rejected": "The sky is red"}, "The sky is", "blue"),
+        ({"prompt": "\n\nHuman: q\n\nAssistant:", "chosen": " a", "rejected": " b"}, "q", "a"),
+        ({"messages": [message("user", "q"), message("assistant", "a")], "chosen": "a", "rejected": "b"}, "q", "a"),
+        ({"prompt": '["q"]', "response_a": '["a"]', "response_b": '["b"]', "winner": "a"}, "q", "a"),
+        ({"messages": str([message("user", "q"), message("assistant", "a")]), "label": 1}, "q", "a"),
+        ({"input": "q", "text": "a", "label": 1, "steps": 3, "system": float("nan")}, "q", "a"),
+    ],
+)
+def test_rows_that_are_easy_to_misread(load, row, question, answer):
+    assert content(load([row]))[0][0] == chat(question, answer)
+
+
+def test_a_column_that_first_appears_late_is_read(load):
+    row = {"instruction": "q", "output": "a", "label": 1}
+    assert content(load([row] * 250 + [row | {"input": "more"}]))[0][-1] == chat("q\n\nmore", "a")
+
+
+def test_a_named_column_wins_and_signed_verdicts_are_not_guessed(load):
+    row = {"prompt": "q", "response_a": "one", "response_b": "two", "winner": "a", "human": "b"}
+    assert content(load([row], columns="label=human"))[0][0] == chat("q", "two")
+    signed = verdicts("response_1", "response_2", "preference", [1, 2, -2.0])
+    with pytest.raises(UserError, match="--data.verdicts"):
+        load(signed, skip_broken=True)
+    assert content(load(signed, verdicts="first=-1/-2,second=1/2"))[0][::2] == [
+        chat("q", a) for a in ("two", "two", "one")
+    ]
+
+
+def test_a_folder_keeps_its_test_split_out_of_training(load, tmp_path):
+    (tmp_path / "set").mkdir()
+    write_pairs(tmp_path / "set/train.jsonl", 3), write_pairs(tmp_path / "set/test.jsonl", 5)
+    assert len(load(tmp_path / "set")) == 3
+
+
+def test_damaged_utf8_is_refused_rather_than_garbled(load, tmp_path):
+    (tmp_path / "a.csv").write_bytes(
+        ("text,label\n" + "Die Vögel fliegen nach Hause,1\n" * 9).encode() + b"caf\xe9,0\n"
+    )
+    with pytest.raises(UserError, match="not utf_8 text throughout"):
+        load(tmp_path / "a.csv")
+
+
+def test_conversations_that_part_early_keep_their_last_answers(load):
+    def side(early, last):
+        return [
+            message("user", "q"),
+            message("assistant", early * 90),
+            message("user", "r"),
+            message("assistant", last),
+        ]
+
+    texts, _ = content(load([{"chosen": side("x ", "good"), "rejected": side("z ", "bad")}], max_length=50))
+    assert texts[0].endswith("assistant\ngood</s>\n") and texts[1].endswith("assistant\nbad</s>\n")

@@ -33,6 +33,8 @@ def inventory() -> list[Gpu]:
             # A scheduler's cgroup hides other jobs' cards this way.
             with suppress(pynvml.NVMLError_NoPermission):
                 gpus.append(_describe(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
+        if pynvml.nvmlDeviceGetCount() and not gpus:
+            raise UserError(f"This host has NVIDIA GPUs, but this process may use none. Ask for some. {USE_CPU}")
         return gpus
     except pynvml.NVMLError as error:
         if _has_nvidia_hardware():

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from launcher import console
-from launcher.errors import Stop, first_line
+from launcher.errors import MEMORY_ADVICE, Stop, first_line
 from launcher.launch.group import Job, Outcome
 from launcher.launch.plan import Plan
 from launcher.recipe import load_recipe
@@ -31,6 +31,8 @@ def run_job(job: Job, plan: Plan, store: Path) -> None:
     target = pkgutil.resolve_name(command.target) if isinstance(command.target, str) else command.target
     gc.enable()
     target(settings, world)
+    if plan.machines > 1:
+        world.gather([None])  # a machine that left early would be taken for dead
 
 
 def describe_failure(error: Exception) -> Outcome:
@@ -38,6 +40,8 @@ def describe_failure(error: Exception) -> Outcome:
         if not error.status:
             console.say(str(error))
         return Outcome(error.status, str(error))
+    if type(error).__name__ == "OutOfMemoryError":
+        return Outcome(2, f"Out of GPU memory. {MEMORY_ADVICE}")
     # safetensors wraps the operating system's error in its own.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         return Outcome(

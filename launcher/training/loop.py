@@ -27,6 +27,7 @@ from launcher.training.task import Task
 FP16_SCALE = 2.0**16
 FP16_GROWTH_STEPS = 500
 MAX_SKIPS_IN_A_ROW = 5
+SECONDS_WORTH_SAVING = 60
 
 
 @dataclass
@@ -81,12 +82,18 @@ class Loop:
                 if validation or progress.step % self.settings.log_every == 0 or progress.step == steps:
                     self.run.log(progress.step, row | validation)
                 save_every = self.settings.save_every
-                if stop or time_to_save or (save_every and progress.step % save_every == 0):
-                    self._save()
                 if stop:
-                    number = max(self.world.gather([request.number]))  # also waits for the checkpoint
-                    folder = shlex.quote(str(self.run.folder))
-                    raise interrupted(number, f"Step {progress.step} is saved. Add --resume --output_dir {folder}")
+                    break
+                if time_to_save or (save_every and progress.step % save_every == 0):
+                    self._save()
+            number = max(self.world.gather([request.number]))
+            # The recipe may measure for a while before it saves the model.
+            if number or self.world.from_main(lambda: time.monotonic() - self.saved_at > SECONDS_WORTH_SAVING):
+                self._save()
+        if number:
+            self.world.gather([None])  # no rank may report the stop before the checkpoint is whole
+            folder = shlex.quote(str(self.run.folder))
+            raise interrupted(number, f"Step {progress.step} is saved. To go on, add --resume --output_dir {folder}")
         return self._conclude()
 
     def _step(self, request: StopRequest) -> tuple[dict[str, float], bool, bool]:

@@ -53,7 +53,8 @@ class Optimizer:
     def reduce(self) -> torch.Tensor:
         """Sum gradients over ranks. Returns this rank's part of their squared norm."""
         self.world.sum_(self.flat)
-        squares = self.flat.dot(self.flat).double() / self.world.size
+        parts = self.flat.split(2**30)  # CUDA's dot product takes fewer than 2**31 elements
+        squares = torch.stack([part.dot(part) for part in parts]).double().sum() / self.world.size
         for gradient in self._sharded_gradients():
             gradient *= self.world.size  # FSDP averaged them
             squares += gradient.square().sum()

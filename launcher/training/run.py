@@ -95,7 +95,7 @@ class Run:
         remove_drafts(self.folder)
         earlier = run_folder.read_summary(self.folder)
         checkpoint = None
-        if earlier and self.settings.resume and (self.folder / SETTINGS).is_file():
+        if earlier and self.settings.resume:
             checkpoint = checkpoints.newest_whole(self.folder / CHECKPOINTS)
             if checkpoint or earlier["status"] == "finished":
                 self._check_same_run(earlier)

@@ -40,18 +40,22 @@ def shard(root: nn.Module, layers: Sequence[nn.Module], world: World) -> None:
     So do the few trained weights of an otherwise frozen layer, such as LoRA's.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(world.device.type, (world.size,))
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
     sharded = {parameter for parameter in in_layers if not parameter.requires_grad} or in_layers
     _receive(root, set(root.parameters()) - sharded, world)
     for buffer in root.buffers():
-        buffer.data = buffer.data.to(world.device)
+        buffer.data = buffer.data.to(world.device).contiguous()
+        dist.broadcast(buffer.data, 0)
+    # Gathered in fp32, trained weights would stay whole on every rank, as autocast's half-precision copies.
+    half = world.dtype if any(parameter.requires_grad for parameter in sharded) else None
+    policy = MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False) if half else MixedPrecisionPolicy()
     for layer in layers:
         replicated = set(layer.parameters()) - sharded
         _receive(layer, set(layer.parameters()) - replicated, world)  # one whole layer at a time
-        fully_shard(layer, mesh=mesh, ignored_params=replicated)
+        fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params=replicated)
     fully_shard(root, mesh=mesh, ignored_params={p for p in root.parameters() if not is_sharded(p)})
 
 

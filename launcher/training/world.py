@@ -12,21 +12,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list, check_cuda_p2p_ib_support, gather_object
 
 from launcher import console
-from launcher.errors import UserError
+from launcher.errors import MEMORY_ADVICE, UserError
 from launcher.launch.gpus import USE_CPU
 from launcher.launch.plan import Plan
 from launcher.settings.base import Precision
+from launcher.training.heartbeat import watch_machines
 from launcher.training.schedule import balance, micro_batches
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MEMORY_ADVICE = (
-    "Try --train.gradient_checkpointing, a lower --data.max_length, --model.quantization 8bit or 4bit, "
-    "--precision bf16, or --config accelerate_configs/fsdp.yaml."
-)
 
 
 class World:
@@ -60,6 +57,8 @@ class World:
             timeout=timedelta(hours=12),  # ranks may wait for a download or another run's features
             device_id=torch.device("cuda", self.local_rank) if on_gpu else None,
         )
+        if self.plan.meeting_address and self.local_rank == 0:
+            watch_machines(host, int(port), self.plan.machine_rank, self.plan.machines)
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         half = enabled and self.precision != "fp32"
@@ -105,8 +104,7 @@ class World:
                 raise UserError(f"Out of GPU memory on one example (up to {costs.max():,} tokens). {MEMORY_ADVICE}")
             self.token_budget = max(1, min(self.token_budget, int(costs.sum())) // 2)
             print(f"Rank {self.rank} ran out of memory; retrying with {self.token_budget:,} tokens a pass.", flush=True)
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
 
     @torch.no_grad()
     def map(
@@ -140,3 +138,14 @@ def _bind(local_rank: int) -> None:
             f"This host has GPUs, but torch cannot use them: {cause}. "
             f"Install a CUDA build of torch that suits the driver in nvidia-smi. {USE_CPU}"
         ) from error
+    torch.cuda.reset_peak_memory_stats()  # a sweep's ranks run one trial after another
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and nearly every text has a new one
+    if not check_cuda_p2p_ib_support():  # RTX 40 cards on older drivers
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def release_memory() -> None:
+    """Models hold reference cycles, so dropping one frees nothing until a collection."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -9,7 +9,7 @@ import torch
 from launcher import console
 from launcher.errors import UserError
 from launcher.storage import atomic, write_json
-from launcher.training.world import DTYPES, World
+from launcher.training.world import DTYPES, World, release_memory
 from recipes.causal_lm.corpus import start_id
 from recipes.causal_lm.data import read_corpus, whole_blocks
 from recipes.causal_lm.settings import EvaluateSettings, GenerateSettings
@@ -70,6 +70,7 @@ def generate(settings: GenerateSettings, world: World) -> None:
     if settings.compare:
         spec = replace(backbone.spec, tuning="frozen")
         del backbone
+        release_memory()
         console.say("\nBase model:")
         _stream(Backbone(spec, world.device), encoder, ids, shown, limit, settings)
 

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from launcher import console
 from launcher.errors import UserError
 from launcher.storage import digest
+from recipes.causal_lm.answers import AnswerFinder
 from recipes.causal_lm.chunks import Chunk, chunks, tokenize_chunks
 from recipes.causal_lm.documents import Conversation, Document, DocumentReader, pieces_of
 from recipes.causal_lm.settings import DocumentSettings
@@ -58,6 +59,7 @@ def prepare_corpus(
 class _Builder:
     def __init__(self, settings: DocumentSettings, encoder: Encoder, writer: ArrayWriter) -> None:
         self.settings, self.encoder, self.writer, self.reader = settings, encoder, writer, DocumentReader(settings)
+        self.answers = AnswerFinder(encoder)
         self.names: dict[str, int] = {}
         # Chunks wait here, so that many are tokenised at once; a document's last chunk comes with its origin.
         self.waiting: list[tuple[Chunk, Row | None]] = []
@@ -120,18 +122,7 @@ class _Builder:
         self.bar.advance(self.writer.lengths["tokens"] - before)
 
     def _add_conversation(self, conversation: Conversation, origin: Row) -> None:
-        chat, encoder = conversation.chat, self.encoder
-        if encoder.end_of_turn_id is None:
-            raise UserError("The chat template closes answers with no end token. Pass --model.chat_template plain.")
-        text = encoder.render(chat)
-        (ids,) = encoder.tokenize([text])
-        ends, is_target, size = np.flatnonzero(ids == encoder.end_of_turn_id), np.zeros(len(ids), bool), 0
-        for turn in range(conversation.first_trained, len(chat.messages)):
-            if chat.messages[turn]["role"] == "assistant":
-                start = max(encoder.content_start(chat, turn, text, ids), 1)
-                stop = next((int(end) + 1 for end in ends[ends >= start]), len(ids))
-                is_target[start:stop] = True
-                size += len(chat.messages[turn]["content"].encode())
+        ids, is_target, size = self.answers.mark(conversation)
         if not is_target.any():
             self.reader.skipped.add(origin, "no answer")
             return

@@ -1,14 +1,22 @@
 """Reading sources as documents. A text document is a stream of pieces, so no file has to fit in memory."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
 from launcher.errors import UserError
 from recipes.causal_lm.settings import DocumentSettings
-from recipes.common.columns import CONVERSATION_ROLES, ColumnNames, cells_by_role, peek_columns
-from recipes.common.messages import Chat, as_messages, chat_of, join, message, prompt_of, required_messages
+from recipes.common.columns import CONVERSATION_ROLES, ColumnNames, cells_by_role, with_columns
+from recipes.common.messages import (
+    Chat,
+    answer_of,
+    chat_of,
+    join,
+    prompt_of,
+    required_messages,
+    without_answer,
+)
 from recipes.common.rows import BrokenRow, Row, Skipped, as_text
 from recipes.common.sources import ROW_SUFFIXES, File, Source
 from recipes.common.text_files import open_text
@@ -77,37 +85,40 @@ class DocumentReader:
             self.skipped.add(Row(source.name, 1), "empty")
 
     def _rows(self, source: Source) -> Iterator[Document]:
-        columns, rows = peek_columns(source.rows(self.names.known, self.settings.encoding, MAX_ROW_CHARACTERS))
-        roles = self.names.match(columns)
-        if columns:
-            self.names.check_renames_used(columns)
-        if "text" in self.settings.columns:
-            roles = {"text": roles["text"]}
-        elif "completion" in roles and roles.keys() & {"prompt", "input", "messages"}:
-            roles.pop("text", None)
-        elif "messages" in roles:
-            roles = {role: roles[role] for role in ("messages", "system", "tools") if role in roles}
-        elif "text" in roles:
-            roles = {"text": roles["text"]}
-        elif columns:
-            raise UserError(
-                f"{source.name} has no text, messages, or prompt and completion. Its columns: {', '.join(columns)}. "
-                "Name yours, as in --data.columns text=COLUMN."
-            )
-        self.unused_columns |= set(columns) - set(roles.values())
-        for row in rows:
+        roles: dict[str, str] = {}
+        matched = None
+        for row, columns in with_columns(source.rows(self.names.known, self.settings.encoding, MAX_ROW_CHARACTERS)):
+            if columns and columns is not matched:
+                roles, matched = self._roles(source, columns), columns
             try:
                 yield Document(row, _content(cells_by_role(row, roles)))
             except BrokenRow as error:
                 self.skipped.broken(row, error)
+        self.unused_columns |= set(matched or ()) - set(roles.values())
+
+    def _roles(self, source: Source, columns: Sequence[str]) -> dict[str, str]:
+        self.names.check_renames_used(columns)
+        roles = self.names.match(columns)
+        # Beside a prompt and an answer, `messages` is the whole conversation, and the answer may be just its result.
+        whole = {"messages", "prompt"} <= roles.keys() and "completion" not in self.settings.columns
+        if "completion" in roles and roles.keys() & {"prompt", "input", "messages"} and not whole:
+            wanted = roles.keys() - {"text"}
+        elif roles.keys() & {"messages", "text"}:
+            wanted = {"messages", "system", "tools"} if "messages" in roles else {"text"}
+        else:
+            raise UserError(
+                f"{source.name} has no text, messages, or prompt and completion. Its columns: {', '.join(columns)}. "
+                "Name yours, as in --data.columns text=COLUMN."
+            )
+        return {role: column for role, column in roles.items() if role in wanted}
 
 
 def _content(cells: dict[str, Any]) -> Iterable[str] | Conversation:
     if "completion" in cells:
-        prompt, answer = prompt_of(cells), cells["completion"]
-        turns = as_messages(answer, "completion") or [message("assistant", as_text(answer, "completion"))]
-        chat = chat_of(cells, join(prompt, turns))
-        return Conversation(chat, len(chat_of(cells, prompt).messages))
+        prompt = prompt_of(cells)
+        answer = answer_of(prompt, cells["completion"], "completion")
+        prompt = without_answer(prompt, [answer])
+        return Conversation(chat_of(cells, join(prompt, answer)), len(chat_of(cells, prompt).messages) if prompt else 0)
     if "messages" in cells:
         return Conversation(chat_of(cells, required_messages(cells["messages"], "messages")), 0)
     return pieces_of(as_text(cells.get("text"), "text"))

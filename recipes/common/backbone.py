@@ -149,7 +149,7 @@ def training_backbone(
 ) -> Backbone:
     """A backbone on this rank, laid out, checkpointed and sharded as the settings say. `start` overrides weights."""
     need = memory.check_fits(spec, world.plan, settings.train.optimizer)
-    world.token_budget = memory.token_budget(spec, world.plan, settings.train, need)
+    world.token_budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, need)]))
     torch.manual_seed(settings.seed)
     # Under sharding only the first rank reads the weights, into main memory.
     source = (torch.device("cpu") if world.is_main else None) if world.plan.shard else world.device

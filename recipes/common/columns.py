@@ -12,7 +12,7 @@ ROWS_TO_INSPECT = 200
 # Role to its usual names, the preferred one first.
 CONVERSATION_ROLES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "context"),
-    "input": ("input",),
+    "input": ("input", "context"),
     "history": ("history",),
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
@@ -20,12 +20,30 @@ CONVERSATION_ROLES = {
     "completion": ("completion", "response", "output", "answer"),
     "text": ("text",),
 }
+RIVAL_ROLES = (
+    ({"verdict"}, {"label"}, {"first_wins", "second_wins", "tie"}, {"score"}),
+    ({"scores"}, {"ranks"}, {"order"}),
+    ({"text"}, {"completion", "messages"}, {"input_ids"}),
+    ({"chosen", "rejected"}, {"first", "second"}, {"answers"}),
+)
 
 
 def peek_columns(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
     """The columns of the first rows, and all the rows again."""
     first = list(itertools.islice(rows, ROWS_TO_INSPECT))
     return list(dict.fromkeys(name for row in first for name in row.values)), itertools.chain(first, rows)
+
+
+def with_columns(rows: Iterator[Row]) -> Iterator[tuple[Row, tuple[str, ...]]]:
+    """Each row with the source's columns, as far as they are known: a late row may bring a new one."""
+    early, rows = peek_columns(rows)
+    columns = dict.fromkeys(early)
+    known = tuple(columns)
+    for row in rows:
+        if not row.values.keys() <= columns.keys():
+            columns |= dict.fromkeys(row.values)
+            known = tuple(columns)
+        yield row, known
 
 
 class ColumnNames:
@@ -47,8 +65,12 @@ class ColumnNames:
         free = {plain_name(column): column for column in columns}
         found = {role: free[name] for role, name in self.renames.items() if name in free}
         free = {name: column for name, column in free.items() if column not in found.values()}
+        taken = set(found)
+        for rivals in RIVAL_ROLES:  # a column that the user named displaces its rivals
+            if any(found.keys() & roles for roles in rivals):
+                taken.update(*(roles for roles in rivals if not found.keys() & roles))
         for role, names in self.roles.items():
-            if role not in found and (name := next((name for name in names if name in free), None)):
+            if role not in taken and (name := next((name for name in names if name in free), None)):
                 found[role] = free.pop(name)
         return {name: column for name, column in free.items() if self.numbered.fullmatch(name)} | found
 

@@ -15,7 +15,7 @@ from launcher.errors import UserError, first_line
 from launcher.storage import digest
 from recipes.common.base_model import BaseModel, hub_errors
 from recipes.common.messages import Chat, Message, message
-from recipes.common.rows import BrokenRow
+from recipes.common.rows import BrokenRow, as_text
 from recipes.common.settings import ModelSettings
 from recipes.common.trees import common_length
 
@@ -27,6 +27,8 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
+# LLaMA 3.2's template writes today's date, which would change every score overnight.
+FIXED_DATE = '{%- set date_string = "26 Jul 2024" %}'
 # A Unicode noncharacter. Text is tokenised in pieces around it, so a special token with it inside stays plain text.
 SEAM = "\ufdd0"
 PROBE = "\ufdd1"
@@ -62,6 +64,8 @@ class Encoder:
         self.start_ids: list[int] = full[: full.index(bare[0])] if bare and bare[0] in full else []
         if not tokenizer.chat_template:
             tokenizer.chat_template = self.decode(self.start_ids) + PLAIN_TEMPLATE
+        if "strftime_now" in str(tokenizer.chat_template) and "date_string" in tokenizer.chat_template:
+            tokenizer.chat_template = FIXED_DATE + tokenizer.chat_template.removeprefix(FIXED_DATE)
         self.special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         spellings = sorted({*self.special.values(), tokenizer.eos_token}, key=len, reverse=True)
         self.forgery = re.compile("|".join(map(re.escape, spellings)))
@@ -96,19 +100,34 @@ class Encoder:
 
     @cached_property
     def end_of_turn_id(self) -> int | None:
-        """The special token with which the template closes an answer."""
-        ending = self.render(Chat([message("user", "A"), message("assistant", PROBE)])).partition(PROBE)[2]
+        """The special token with which the template closes the last answer."""
+        return self.closing_id([])
+
+    def closing_id(self, following: list[Message]) -> int | None:
+        ending = self.render(Chat([message("user", "A"), message("assistant", PROBE), *following])).partition(PROBE)[2]
         added = self.tokenizer.added_tokens_decoder
         return next((id_ for id_ in self.tokenize([ending])[0].tolist() if id_ in added or id_ == self.end_id), None)
 
     def render(self, chat: Chat, *, for_answer: bool = False) -> str:
         messages, tools = self._expressible(chat)
         try:
-            return self._apply_template(self.defuse(messages), self.defuse(tools), for_answer)
+            text = self._apply_template(self.defuse(messages), self.defuse(tools), for_answer)
+        except BrokenRow:
+            raise
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja: {error}. See --model.chat_template.") from error
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BrokenRow(f"the chat template refuses it: {first_line(error)}") from error
+        reasoning, closed, _ = messages[-1]["content"].partition("</think>")
+        if (
+            closed
+            and messages[-1]["role"] == "assistant"
+            and self.defuse(reasoning.split("<think>")[-1].strip()) not in text
+        ):
+            raise BrokenRow(
+                "the chat template drops the answer's <think> part; pass a --model.chat_template that keeps it"
+            )
+        return text
 
     def _apply_template(self, messages: list[Message], tools: Any, for_answer: bool = False) -> str:
         options = {"tools": tools, "tokenize": False, "add_generation_prompt": for_answer}
@@ -117,7 +136,7 @@ class Encoder:
     def defuse(self, value: Any) -> Any:
         """Make special tokens that are spelled inside users' text plain text, so they cannot forge a turn."""
         if isinstance(value, str):
-            return self.forgery.sub(lambda match: match[0][0] + SEAM + match[0][1:], value)
+            return self.forgery.sub(lambda match: match[0][0] + SEAM + match[0][1:], as_text(value, "a message"))
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
         return [self.defuse(item) for item in value] if isinstance(value, list) else value
@@ -133,12 +152,13 @@ class Encoder:
             "system": ([message("system", "probe_name"), question, answer], None),
             "tools": ([question, answer], [tool]),
             "tool_calls": ([question, call], None),
+            "text beside tool_calls": ([question, call | {"content": "probe_text"}], None),
             "tool": ([question, answer, message("tool", "probe_name") | {"tool_call_id": "123456789"}], None),
         }
         shown = set()
         for feature, (messages, tools) in probes.items():
             try:
-                if "probe_name" in self._apply_template(messages, tools):
+                if ("probe_text" if "beside" in feature else "probe_name") in self._apply_template(messages, tools):
                     shown.add(feature)
             except (jinja2.TemplateError, TypeError, ValueError):
                 pass
@@ -146,9 +166,12 @@ class Encoder:
 
     def _expressible(self, chat: Chat) -> tuple[list[Message], Any]:
         """Write out as text whatever the template would lose."""
-        messages, tools, shows = [], chat.tools, self._template_shows
+        messages: list[Message] = []
+        tools, shows = chat.tools, self._template_shows
         for turn in chat.messages:
-            if "tool_calls" in turn and "tool_calls" not in shows:
+            if messages and turn["role"] == messages[-1]["role"] == "system":
+                turn = message("system", f"{messages.pop()['content']}\n\n{turn['content']}")
+            if "tool_calls" in turn and ("text beside tool_calls" if turn["content"] else "tool_calls") not in shows:
                 calls = json.dumps(turn["tool_calls"], ensure_ascii=False, default=str)
                 turn = message(turn["role"], f"{turn['content']}\n{calls}".lstrip("\n"))
             messages.append(

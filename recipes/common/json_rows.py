@@ -11,7 +11,7 @@ from recipes.common.rows import Row, SpelledFloat, excerpt
 DECODER = json.JSONDecoder(parse_float=SpelledFloat, strict=False)
 BETWEEN_ROWS = re.compile(r"[\s,]*")
 CHUNK = 2**20
-WRAPPERS = ("data", "rows", "train", "examples", "records", "items")
+WRAPPER = re.compile(r'\{\s*"(data|rows|train|examples|records|items)"\s*:(?=\s*\[\s*\{)')
 
 
 def too_long(limit: int) -> str:
@@ -22,17 +22,15 @@ def json_rows(file: IO[str], name: str, limit: int) -> Iterator[Row]:
     start = file.tell()
     opening = file.read(4096).lstrip()
     file.seek(start)
-    spans_lines = opening.startswith("[") or re.match(r"\{[ \t]*\n", opening)
-    for line, value in (_values if spans_lines else _lines)(file, name, limit):
-        if isinstance(value, Row):
+    wrapped = bool(WRAPPER.match(opening))
+    spans_lines = wrapped or opening.startswith("[") or re.match(r"\{[ \t]*\n", opening)
+    for line, value in _values(file, name, limit, wrapped) if spans_lines else _lines(file, name, limit):
+        if isinstance(value, dict):
+            yield Row(name, line, value)
+        elif isinstance(value, Row):
             yield value
-            continue
-        wrapped = next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else None
-        for item in wrapped if isinstance(wrapped, list) and next(iter(value)) in WRAPPERS else [value]:
-            if isinstance(item, dict):
-                yield Row(name, line, item)
-            else:
-                yield Row(name, line, problem=f"a row should be a JSON object, not {excerpt(item)}")
+        else:
+            yield Row(name, line, problem=f"a row should be a JSON object, not {excerpt(value)}")
 
 
 def _lines(file: IO[str], name: str, limit: int) -> Iterator[tuple[int, Any]]:
@@ -49,14 +47,22 @@ def _lines(file: IO[str], name: str, limit: int) -> Iterator[tuple[int, Any]]:
             yield number, value
 
 
-def _values(file: IO[str], name: str, limit: int) -> Iterator[tuple[int, Any]]:
+def _values(file: IO[str], name: str, limit: int, wrapped: bool) -> Iterator[tuple[int, Any]]:
     text, position, line, in_array = "", 0, 1, False
+    if wrapped:  # {"data": [...]}
+        text = file.read(4096)
+        position = text.index(":") + 1
+        line += text.count("\n", 0, position)
     while True:
         start = BETWEEN_ROWS.match(text, position).end()  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         position = start
         if text.startswith("]" if in_array else "[", position):
             position, in_array = position + 1, not in_array
+            if wrapped and not in_array:
+                if (text[position:] + file.read(CHUNK)).strip() != "}":
+                    raise UserError(f"{name}, line {line}: more follows the list of rows. Save that list on its own.")
+                return
             continue
         try:
             value, end = DECODER.raw_decode(text, position)

@@ -143,3 +143,5 @@ def _grow_vocabulary(model: Any, spec: BackboneSpec) -> None:
         if table.weight.requires_grad:
             table.weight.data = table.weight.data.float()
     model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(spec.weight_dtype))
+    if head := model.get_output_embeddings():
+        head.register_forward_pre_hook(lambda _, inputs: inputs[0].to(head.weight.dtype))

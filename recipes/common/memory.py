@@ -51,7 +51,7 @@ def check_fits(spec: BackboneSpec, plan: Plan, optimizer: str | None) -> Needs:
             raise UserError(
                 f"GPU {gpu.index} has {gpu.free / GIB:.1f} GiB free, and {spec.base.name} needs at least "
                 f"{least / GIB:.1f} GiB. Choose other cards with --gpu_ids, pass --model.quantization 8bit or 4bit, "
-                "or shard it with accelerate_configs/fsdp.yaml."
+                "shard it with accelerate_configs/fsdp.yaml, or use accelerate_configs/cpu.yaml."
             )
     return need
 
@@ -72,8 +72,6 @@ def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, need: Nee
         return train.micro_batch_tokens
     if not plan.gpus:
         return min(max(256 * plan.threads, 512), 4096)
-    if plan.shard:  # every machine must arrive at the same figure
-        return 4096
     spare = min(gpu.free for gpu in plan.gpus) - need.weights - need.training
     return int(min(max(spare / 2 / _activation_bytes_per_token(spec, train.gradient_checkpointing), 512), 16384))
 

@@ -1,5 +1,6 @@
 """Conversations, from transcripts, role/content or from/value messages, and prompt columns."""
 
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -15,9 +16,10 @@ ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
+CALL_ID = "call00000"  # ShareGPT has no ids, and Mistral's templates insist on nine characters
 TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 TURN = re.compile(r"\n\n(Human|Assistant): ?")
-JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
+JSON_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']""")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,12 @@ def _message(value: Any, name: str) -> Message:
         with suppress(ValueError):
             calls = json.loads(content)
             calls = calls if isinstance(calls, list) else [calls]
-            content, extras = "", {"tool_calls": [{"type": "function", "function": call} for call in calls]}
+            content = ""
+            extras = {"tool_calls": [{"type": "function", "id": CALL_ID, "function": call} for call in calls]}
+    if speaker == "observation":
+        extras.setdefault("tool_call_id", CALL_ID)
+    if value.get("weight") == 0:
+        extras["weight"] = 0
     return message(ROLES[speaker], content) | extras
 
 
@@ -86,43 +93,65 @@ def required_messages(value: Any, name: str) -> list[Message]:
 
 
 def _is_given(value: Any) -> bool:
-    return value not in (None, "", [], "[]")
+    return value == value and value not in (None, "", [], "[]")  # pandas writes NaN for a missing cell
 
 
 def prompt_of(cells: dict[str, Any]) -> list[Message]:
     """What precedes the answer: Alpaca's history, instruction and input, or the prompt's own messages."""
-    if "prompt" not in cells and "messages" in cells:
-        return required_messages(cells["messages"], "messages")
-    role = "prompt" if "prompt" in cells else "input"
-    if role not in cells:
+    roles = [role for role in ("prompt", "messages", "input") if role in cells]
+    if not roles:
         return []
-    if (messages := as_messages(cells[role], role)) is not None:
-        return messages[:-1] if messages[-1] == message("assistant", "") else messages
-    text = as_text(cells[role], role)
-    if role == "prompt" and _is_given(cells.get("input")):
-        text += "\n\n" + as_text(cells["input"], "input")
+    role = next((role for role in roles if cells[role] is not None), roles[0])
+    messages = required_messages(cells[role], role) if role == "messages" else as_messages(cells[role], role)
+    messages = messages or [message("user", as_text(cells[role], role))]
+    if messages[-1] == message("assistant", ""):
+        messages.pop()
+    if role != "input" and _is_given(cells.get("input")) and messages:
+        messages[-1]["content"] += "\n\n" + as_text(cells["input"], "input")
     earlier: list[Message] = []
     for turn in as_list(cells["history"], "history") if _is_given(cells.get("history")) else []:
         if isinstance(turn, list) and len(turn) == 2:
             earlier += [message("user", as_text(turn[0], "history")), message("assistant", as_text(turn[1], "history"))]
         else:
             earlier.append(_message(turn, "history"))
-    return [*earlier, message("user", text)]
+    return _system(messages) + earlier + messages[len(_system(messages)) :]
+
+
+def _system(messages: list[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda turn: turn["role"] == "system", messages))
+
+
+def _spoken(messages: list[Message]) -> list[Message]:
+    return messages[len(_system(messages)) :]
+
+
+def answer_of(prompt: list[Message], value: Any, name: str) -> list[Message]:
+    """An answer's turns. A string that merely looks like a dialogue, and does not repeat the prompt, is one answer."""
+    if not isinstance(value, str):
+        return as_messages(value, name) or [message("assistant", as_text(value, name))]
+    with suppress(BrokenRow):
+        turns = as_messages(value, name) or []
+        opening = _spoken(turns)[:1]
+        if opening and (not prompt or opening[0]["role"] == "assistant" or opening == _spoken(prompt)[:1]):
+            return turns
+    return [message("assistant", as_text(value, name))]
+
+
+def without_answer(prompt: list[Message], answers: list[list[Message]]) -> list[Message]:
+    """A `messages` column often holds one of the answers too."""
+    return prompt[:-1] if prompt and any(answer[-1] == prompt[-1] for answer in answers) else prompt
 
 
 def join(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Prompt and answer, with the prompt once even where the answer repeats it."""
-    spoken = [turn for turn in prompt if turn["role"] != "system"]
-    repeats = answer[0]["role"] == "system" or (
-        answer[0]["role"] == "user" and (not spoken or spoken[-1]["role"] == "user" or answer[0] == spoken[0])
-    )
-    if not repeats:
-        return prompt + answer
-    if answer[0]["role"] == "system":
-        return answer
-    # The answer may repeat only the prompt's last turn; the earlier turns must survive that.
-    overlap = next((n for n in range(len(prompt)) if prompt[n:] == answer[: len(prompt) - n]), None)
-    return (prompt[:overlap] if overlap is not None else [t for t in prompt if t["role"] == "system"]) + answer
+    system, asked, answered = _system(answer) or _system(prompt), _spoken(prompt), _spoken(answer)
+    if not asked or not answered or answered[0]["role"] != "user":
+        return system + asked + answered
+    # The answer may repeat all of the prompt, or only its last turns.
+    overlap = next((n for n in range(len(asked)) if asked[n:] == answered[: len(asked) - n]), None)
+    if overlap is None:  # two questions in a row are one question, spelled twice
+        overlap = 0 if asked[-1]["role"] == "user" or asked[0] == answered[0] else len(asked)
+    return system + asked[:overlap] + answered
 
 
 def chat_of(cells: dict[str, Any], messages: list[Message]) -> Chat:

@@ -1,5 +1,6 @@
 """A row of a user's file, and its cells read as text, numbers and truth values."""
 
+import ast
 import json
 import math
 import re
@@ -117,7 +118,10 @@ def as_list(value: Any, name: str) -> list[Any]:
         try:
             value = json.loads(value, parse_float=SpelledFloat)
         except ValueError as error:
-            raise BrokenRow(f"`{name}` is not a JSON list ({error})") from error
+            try:
+                value = ast.literal_eval(value.strip())  # as pandas writes a list
+            except (ValueError, SyntaxError, RecursionError, MemoryError):
+                raise BrokenRow(f"`{name}` is not a JSON list ({error})") from error
     if not isinstance(value, list) or not value:
         raise BrokenRow(f"`{name}` should be a list with something in it, not {excerpt(value)}")
     return value

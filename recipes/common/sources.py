@@ -17,6 +17,7 @@ from recipes.common.tables import Known, csv_rows, xlsx_rows
 from recipes.common.text_files import open_text
 
 ROW_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet")
+SPLITS = {"train": r"train[._-]", "validation": r"(validation|valid|val|dev|eval)[._-]", "test": r"test[._-]"}
 DATA_SET = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]+))?(@(?P<split>.+))?")
 
 
@@ -61,7 +62,7 @@ class File:
         try:
             for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
                 yield from batch.to_pylist()
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, OSError) as error:
             raise UserError(f"Cannot read {self.path} as Parquet ({first_line(error)}). Save it again.") from error
 
 
@@ -128,7 +129,7 @@ def find_sources(names: Sequence[str], split: str = "train", suffixes: Sequence[
         if path.is_file():
             sources.append(File(path))
         elif path.is_dir() and not _is_saved_data_set(path):
-            sources += _folder_files(path, suffixes)
+            sources += _of_split(_folder_files(path, suffixes), split)
         elif matches := [Path(match) for match in sorted(glob.glob(name, recursive=True)) if Path(match).is_file()]:
             sources += map(File, matches)
         elif parts and (Path(parts["name"]).is_dir() or _may_be_on_hub(parts["name"], suffixes)):
@@ -140,6 +141,22 @@ def find_sources(names: Sequence[str], split: str = "train", suffixes: Sequence[
 
 def _may_be_on_hub(name: str, suffixes: Sequence[str]) -> bool:
     return bool(re.fullmatch(r"\w[\w.\-]*(/[\w.\-]+)+", name)) and suffix_of(Path(name)) not in suffixes
+
+
+def _of_split(files: list[File], split: str) -> list[File]:
+    """A folder with train.jsonl and test.jsonl is a data set with splits, and its test rows must not be trained on."""
+    splits = [
+        next(
+            (name for name, pattern in SPLITS.items() if file.has_rows and re.match(pattern, file.path.name.lower())),
+            None,
+        )
+        for file in files
+    ]
+    if split not in splits:
+        return files
+    if others := [file.path.name for file, name in zip(files, splits, strict=True) if name not in (split, None)]:
+        console.say(f"Left out of the {split} data, as other splits: {', '.join(others[:5])}")
+    return [file for file, name in zip(files, splits, strict=True) if name in (split, None)]
 
 
 def _folder_files(folder: Path, suffixes: Sequence[str]) -> list[File]:

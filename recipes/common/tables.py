@@ -5,6 +5,7 @@ import datetime
 import itertools
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,13 +30,16 @@ def _rows_under_header(lines: Iterable[Cells], name: str, known: Known, limit: i
     if not early:
         return
     header_at = max(range(len(early)), key=lambda index: _header_strength(early[index][1], known))
+    strengths = [_header_strength(cells, known) for _, cells in early]
+    if strengths[header_at][0] < 2:  # one known word is no proof: a data row may hold it
+        header_at = next(index for index, (_, names) in enumerate(strengths) if names >= strengths[header_at][1])
     header = [str(cell).strip() for cell in early[header_at][1]]
     names = [plain_name(column) for column in header if column]
     if repeated := [column for column in names if names.count(column) > 1 and known(column)]:
         raise UserError(f"{name} has two columns called {repeated[0]}. Rename one.")
     width = max(index + 1 for index, column in enumerate(header) if column)
     for line, cells in itertools.chain(early[header_at + 1 :], filled):
-        if len(cells) < width or any(str(cell).strip() for cell in cells[len(header) :]):
+        if len(cells) < width or any(str(cell).strip() for cell in cells[width:]):
             problem = f"it has {len(cells)} cells and the header has {width}; quote text that holds the separator"
             yield Row(name, line, problem=problem)
         elif sum(len(str(cell)) for cell in cells) > limit:
@@ -52,7 +56,9 @@ def csv_rows(file: IO[str], name: str, known: Known, limit: int) -> Iterator[Row
     delimiter = max(
         ",;\t|", key=lambda mark: max(_header_strength(line.replace('"', "").split(mark), known) for line in early)
     )
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    header = max(early, key=lambda line: _header_strength(line.replace('"', "").split(delimiter), known))
+    spaced = header.count(delimiter) == header.count(f"{delimiter} ") > 0
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
     def lines() -> Iterator[Cells]:
         line = 1
@@ -82,9 +88,13 @@ def xlsx_rows(path: Path, known: Known, limit: int) -> Iterator[Row]:
     import openpyxl
 
     try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise UserError(f"{path} is not an xlsx workbook ({error}). Save it again as xlsx or CSV.") from error
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            yield from _sheet_rows(book, path, known, limit)
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:  # XML errors are SyntaxErrors
+        raise UserError(f"{path} is not an xlsx workbook, or is damaged ({error}). Save it again.") from error
+
+
+def _sheet_rows(book: Any, path: Path, known: Known, limit: int) -> Iterator[Row]:
     widths = {}
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some writers state a wrong size, which would hide rows
@@ -96,4 +106,3 @@ def xlsx_rows(path: Path, known: Known, limit: int) -> Iterator[Row]:
             for line, cells in enumerate(sheet.iter_rows(values_only=True), 1)
         )
         yield from _rows_under_header(lines, f"{path} [{sheet.title}]", known, limit)
-    book.close()

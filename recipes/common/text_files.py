@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from charset_normalizer import from_bytes
 from launcher.errors import UserError
 
 SAMPLE_BYTES = 2**24
+UTF8_SEQUENCE = re.compile(rb"[\xc2-\xf4][\x80-\xbf]+")
 ENCODING_FIX = "Name its encoding, as in --data.encoding shift_jis, or save it as UTF-8."
 
 
@@ -29,6 +31,10 @@ def _detect_encoding(path: Path) -> str:
     match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False).best()
     if match is None or "\0" in str(match):
         raise UserError(f"{path} is binary, or not UTF-8, UTF-16 or Windows-1252 text. {ENCODING_FIX}")
+    if match.encoding == "cp1252" and len(UTF8_SEQUENCE.findall(sample)) > sample.decode(errors="replace").count(
+        "\ufffd"
+    ):
+        return "utf_8"  # damaged UTF-8: reading it will name the bad byte, where Windows-1252 would garble every umlaut
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 

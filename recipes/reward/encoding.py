@@ -35,6 +35,7 @@ class Anatomy:
     context_start: int
     context_stop: int
     ending: int  # its length
+    has_turns: bool = True  # without them, only what texts share is known to be context
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class RowEncoder:
     def _anatomy(self, text: Text, strings: list[str], ids: np.ndarray) -> Anatomy:
         if isinstance(text, str | np.ndarray):
             start = self.encoder.start_ids
-            return Anatomy(len(start) if ids[: len(start)].tolist() == start else 0, len(ids) - 1, 1)
+            return Anatomy(len(start) if ids[: len(start)].tolist() == start else 0, len(ids) - 1, 1, has_turns=False)
         chat = text.prompt if isinstance(text, Steps) else text
         bridge, ending = self._template_lengths
         last = len(chat.messages) - 1
@@ -126,7 +127,10 @@ class RowEncoder:
             start = max(limit // 2, start - max(excess - (stop - start), 0))
         results = []
         for text, part in zip(texts, parts, strict=True):
-            ids, reads = np.delete(text.ids, slice(start, stop)), text.reads - (stop - start)
+            own_stop = stop
+            if part.has_turns and self.truncation == "left":  # conversations may part before their last answers
+                own_stop = max(stop, min(part.context_stop, start + text.full_length - limit))
+            ids, reads = np.delete(text.ids, slice(start, own_stop)), text.reads - (own_stop - start)
             if len(ids) > limit:
                 ending = min(part.ending, limit // 2)
                 ids = np.delete(ids, slice(limit - ending, len(ids) - ending))

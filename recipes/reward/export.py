@@ -35,7 +35,9 @@ def export(settings: ExportSettings, world: World) -> None:
 
     check_export_target(settings.folder)
     saved = SavedModel.of(settings.run, "reward")
-    model = RewardModel.load(settings.run, world.device, base=settings.base, cache_dir=settings.cache_dir)
+    model = RewardModel.load(
+        settings.run, world.device, base=settings.base, cache_dir=settings.cache_dir, plan=world.plan
+    )
     assert isinstance(model.network, HeadOnBackbone)
     backbone, encoder, dtype = model.network.backbone, model.rows.encoder, DTYPES[settings.dtype]
     auto_class = AutoModelForTokenClassification if model.scores_steps else AutoModelForSequenceClassification

@@ -63,6 +63,11 @@ class Layout:
         used |= {"prompt", "input", "history"} if "prompt" in self.roles else {"messages", "input"}
         self.roles = {role: column for role, column in self.roles.items() if role in used}
         self.unused = [column for column in columns if column not in self.roles.values()]
+        if idle := set(map(plain_name, self.unused)) & set(map(plain_name, settings.columns.values())):
+            raise UserError(
+                f"{source} has the layout {self.name}, in which `{min(idle)}` plays no part. Check --data.columns."
+            )
+        self.low_labels: set[str] = set()
 
     def read(self, row: Row) -> tuple[Record, str]:
         """The row's record and its subset."""
@@ -92,9 +97,12 @@ class Layout:
         marks = numbered(has, SCORE) or numbered(has, RANK)
         if len(answers) > 1 and list(marks) == list(numbered(has)):
             return "rankings", self._ranked_columns, {*answers, *marks.values()}
-        if "answers" in has and "label" in has:
-            return "steps", self._steps, {"answers", "label"}
         listed = first.values.get(self.roles.get("answers", ""))
+        named_as_steps = (
+            plain_name(self.roles.get("answers", "")) in ("completions", "steps") or "answers" in self.settings.columns
+        )
+        if {"answers", "label"} <= has and named_as_steps and str(listed).lstrip().startswith("["):
+            return "steps", self._steps, {"answers", "label"}
         marked_inside = isinstance(listed, list) and listed and isinstance(listed[0], dict)
         if "answers" in has and (has & {"scores", "ranks", "order"} or marked_inside):
             marks_role = next((role for role in ("scores", "ranks", "order") if role in has), "answers")
@@ -201,6 +209,12 @@ class Layout:
             if len(label) != 1:
                 raise BrokenRow(f"it needs one label for the row, and has {len(label)}")
             (label,) = label
+        self.low_labels |= {str(label).strip().removesuffix(".0")} & {"-1", "0"}
+        if len(self.low_labels) > 1:
+            column = self.roles["label"]
+            raise UserError(
+                f"{self.source}: `{column}` has both -1 and 0, so it is a rating. Pass --data.columns score={column}."
+            )
         return Record(Kind.THUMBS, texts.single_text(cells), [float(as_truth(label, self.roles["label"]))])
 
     def _ratings(self, cells: Cells) -> Record:

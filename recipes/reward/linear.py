@@ -9,6 +9,7 @@ from torch import Tensor
 
 from launcher import console
 from launcher.training.run import Run
+from launcher.training.world import release_memory
 from recipes.common.backbone import training_backbone
 from recipes.common.loading import BackboneSpec
 from recipes.reward.data import Data
@@ -37,6 +38,9 @@ def cached_features(
     caches = {split: FeatureCache(whole, frozen, settings.cache_dir, world) for split, whole in data.files.items()}
     for features in caches.values():
         features.fill(layers, backbone)
+    if backbone.cache_info().currsize:
+        backbone.cache_clear()
+        release_memory()
     if seconds := sum(features.seconds for features in caches.values()):
         tokens = sum(features.tokens for features in caches.values())
         run.side_metrics |= {"speed/feature_tokens_per_second": tokens / seconds, "speed/feature_seconds": seconds}

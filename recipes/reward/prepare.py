@@ -13,7 +13,7 @@ from launcher import console
 from launcher.errors import UserError
 from launcher.storage import digest
 from recipes.common.arrays import ArrayWriter, cached_arrays
-from recipes.common.columns import peek_columns
+from recipes.common.columns import with_columns
 from recipes.common.messages import Chat
 from recipes.common.rows import BrokenRow, Row, Skipped, plain_name
 from recipes.common.sources import Source
@@ -62,9 +62,9 @@ class _Builder:
         self.sources, self.settings, self.rows, self.known_attributes = sources, settings, rows, attributes
         self.attributes = list(attributes or ())
         self.skipped = Skipped(settings.skip_broken)
-        self.layouts: list[dict[str, Any]] = []
+        self.layouts: dict[int, dict[str, Any]] = {}
         self.subsets: dict[str, int] = {"": 0}
-        self.columns: list[str] = []
+        self.columns: dict[str, None] = {}
         self.rows_read = 0
 
     def build(self, writer: ArrayWriter) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class _Builder:
         return {
             "rows_read": self.rows_read,
             "skipped": sorted(self.skipped.rows, key=lambda row: (row["file"], row["line"])),
-            "layouts": self.layouts,
+            "layouts": [layout | {"source": source} for source, layout in self.layouts.items()],
             "attributes": self.attributes,
             "subsets": list(self.subsets),
             "names": [source.name for source in self.sources],
@@ -97,15 +97,15 @@ class _Builder:
             left = settings.max_rows - self.rows_read if settings.max_rows else None
             if left == 0:
                 return
-            columns, rows = peek_columns(source.rows(known, settings.encoding, MAX_ROW_CHARACTERS))
-            layout = None
-            for row in itertools.islice(rows, left):
+            rows = with_columns(source.rows(known, settings.encoding, MAX_ROW_CHARACTERS))
+            layout, matched = None, None
+            for row, columns in itertools.islice(rows, left):
                 self.rows_read += 1
                 try:
                     if row.problem:
                         raise BrokenRow(row.problem)
-                    columns = columns or list(row.values)
-                    layout = layout or Layout(source.name, columns, row, settings, self.attributes)
+                    if layout is None or columns is not matched:
+                        layout, matched = self._next_layout(layout, number, columns, row), columns
                     yield number, row, *layout.read(row)
                 except BrokenRow as error:
                     self.skipped.broken(row, error)
@@ -114,9 +114,18 @@ class _Builder:
             if layout is None:
                 raise UserError(f"{source.name} holds no row that can be read. Check the file, or leave it out.")
             layout.finish()
-            self.columns += columns
-            used = list(layout.roles.values())
-            self.layouts.append({"source": number, "name": layout.name, "used": used, "unused": layout.unused})
+
+    def _next_layout(self, before: Layout | None, source: int, columns: Sequence[str], row: Row) -> Layout:
+        layout = Layout(self.sources[source].name, columns, row, self.settings, self.attributes)
+        if before and before.name != layout.name:
+            raise UserError(
+                f"{row.where} changes the layout from {before.name} to {layout.name}. Split the file there."
+            )
+        if before and before.verdicts and layout.verdicts:
+            layout.verdicts.numbers_seen = before.verdicts.numbers_seen
+        self.layouts[source] = {"name": layout.name, "used": list(layout.roles.values()), "unused": layout.unused}
+        self.columns |= dict.fromkeys(columns)
+        return layout
 
     def _write(
         self, writer: ArrayWriter, source: int, row: Row, record: Record, subset: str, texts: list[Encoded]
@@ -143,7 +152,7 @@ class _Builder:
             counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
             raise UserError(f"No row of {self.sources[0].name} is left to use ({counts}). Check the data.")
         if self.known_attributes is None:
-            column_names(self.settings).check_renames_used(self.columns)
+            column_names(self.settings).check_renames_used(list(self.columns))
             if missing := [name for name in self.settings.attributes if plain_name(name) not in self.attributes]:
                 raise UserError(f"--data.attributes names `{missing[0]}`; the columns are {', '.join(self.columns)}.")
         elif len(self.attributes) > max(len(self.known_attributes), 1):

@@ -7,12 +7,25 @@ from typing import Any
 import numpy as np
 
 from recipes.common.columns import CONVERSATION_ROLES
-from recipes.common.messages import Chat, as_messages, chat_of, is_message, join, message, prompt_of, required_messages
+from recipes.common.messages import (
+    Chat,
+    Message,
+    answer_of,
+    as_messages,
+    chat_of,
+    is_message,
+    join,
+    message,
+    prompt_of,
+    required_messages,
+    without_answer,
+)
 from recipes.common.rows import BrokenRow, as_list, as_text, excerpt
 from recipes.reward.records import Steps, Text
 
 Cells = dict[str, Any]
 MAX_ANSWERS = 1024
+SPEAKERS = ("user", "assistant")
 ANSWER = r"(?:response|output|answer|completion|prediction|candidate|summary)_?(\d+|[a-h])"
 TEXT_ROLES = CONVERSATION_ROLES | {
     "chosen": ("chosen", "chosen_response", "response_chosen"),
@@ -44,25 +57,42 @@ def with_prompt(cells: Cells, answers: list[tuple[str, Any]]) -> list[Text]:
     """Each (name, answer) after the row's prompt."""
     if len(answers) > MAX_ANSWERS:
         raise BrokenRow(f"it has {len(answers):,} answers, and the limit is {MAX_ANSWERS:,}")
-    prompt, values = prompt_of(cells), [value for _, value in answers]
-    repeated = cells.get("prompt")
-    if repeated and isinstance(repeated, str) and len(values) > 1:
-        # One answer may echo the question; when all begin with it, they are whole texts.
-        repeats = all(isinstance(value, str) and value.startswith(repeated) for value in values)
-        if repeats and as_messages(values[0], "answer") is None:
-            values = [value[len(repeated) :].lstrip() for value in values]
-    after_transcript = isinstance(repeated, str) and repeated.endswith("\n\nAssistant:")
-    if len(values) > 1 and len(prompt) > 1 and prompt[-1]["role"] == "assistant" and "prompt" not in cells:
-        prompt = prompt[:-1] if as_messages(values[0], "answer") == prompt else prompt  # `messages` copies `chosen`
-    texts: list[Text] = []
-    for (name, _), value in zip(answers, values, strict=True):
-        turns = as_messages(value, name)
-        if turns is None and not prompt:
-            texts.append(as_text(value, name))
-        else:
-            content = "" if turns else as_text(value, name).removeprefix(" " * after_transcript)
-            texts.append(chat_of(cells, join(prompt, turns or [message("assistant", content)])))
-    return texts
+    names, values = [name for name, _ in answers], [value for _, value in answers]
+    if conversations := _interleaved(cells.get("prompt"), values):
+        return [chat_of(cells, turns) for turns in conversations]
+    prompt, spelled = prompt_of(cells), cells.get("prompt")
+    if not prompt:
+        found = [(as_messages(value, name), name, value) for name, value in answers]
+        return [chat_of(cells, turns) if turns else as_text(value, name) for turns, name, value in found]
+    if isinstance(spelled, str) and len(values) > 1 and all(_repeats(spelled, value) for value in values):
+        values = [value[len(spelled) :].lstrip() for value in values]
+    elif isinstance(spelled, str) and spelled.endswith("\n\nAssistant:"):
+        values = [value.removeprefix(" ") if isinstance(value, str) else value for value in values]
+    turns_of = [answer_of(prompt, value, name) for name, value in zip(names, values, strict=True)]
+    return [chat_of(cells, join(without_answer(prompt, turns_of), turns)) for turns in turns_of]
+
+
+def _repeats(prompt: str, answer: Any) -> bool:
+    """Whether the answer is a whole text, prompt and all, rather than "Hi there" in reply to "Hi"."""
+    if not prompt or not isinstance(answer, str) or not answer.startswith(prompt):
+        return False
+    following = answer[len(prompt) : len(prompt) + 1]
+    return following == "\n" or not prompt[-1].isalnum() or (following == " " and " " in prompt)
+
+
+def _interleaved(prompt: Any, answers: list[Any]) -> list[list[Message]] | None:
+    """Chatbot Arena's layout: the prompt and each answer are JSON lists, with one item per turn."""
+    if not all(isinstance(value, str) and re.match(r'\[("|null)', value) for value in (prompt, *answers)):
+        return None
+    questions, conversations = as_list(prompt, "prompt"), []
+    for replies in (as_list(answer, "answer") for answer in answers):
+        if len(replies) != len(questions):
+            raise BrokenRow(f"it has {len(questions)} questions and {len(replies)} replies")
+        turns = [
+            pair for exchange in zip(questions, replies, strict=True) for pair in zip(SPEAKERS, exchange, strict=True)
+        ]
+        conversations.append([message(role, as_text(text, f"a turn of the {role}")) for role, text in turns])
+    return conversations
 
 
 def token_ids(cells: Cells, side: str = "") -> np.ndarray:
@@ -116,8 +146,8 @@ def single_text(cells: Cells) -> list[Text]:
     if "completion" in cells:
         return with_prompt(cells, [("completion", cells["completion"])])
     if "messages" in cells:
-        prompt = prompt_of(cells) if "prompt" in cells else []
+        prompt = prompt_of(cells) if cells.get("prompt") is not None else []
         return [chat_of(cells, join(prompt, required_messages(cells["messages"], "messages")))]
     if "input_ids" in cells:
         return [token_ids(cells)]
-    return with_prompt(cells, [("text", cells["text"])]) if "prompt" in cells else [as_text(cells["text"], "text")]
+    return with_prompt(cells, [("text", cells["text"])]) if prompt_of(cells) else [as_text(cells["text"], "text")]

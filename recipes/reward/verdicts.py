@@ -13,7 +13,8 @@ FLAG = "--data.verdicts first=1,second=2,tie=0 with your own values (or probabil
 
 
 def _word(value: Any) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain_name(str(value)))
+    whole_number = re.fullmatch(r"\s*\+?(-?\d+)([.,]0+)?\s*", str(value))
+    return whole_number[1] if whole_number else plain_name(str(value))
 
 
 class Verdicts:
@@ -23,7 +24,9 @@ class Verdicts:
         self.probability_of = meanings.get("probability")
         if set(meanings) - {*SIDES, "probability"} or self.probability_of not in (None, "first", "second"):
             raise UserError(f"Write {FLAG}.")
-        self.given = {_word(value): SIDES[side] for side, value in meanings.items() if side in SIDES}
+        self.given = {
+            _word(value): SIDES[side] for side in SIDES.keys() & meanings for value in meanings[side].split("/")
+        }
         self.suffixes = [re.sub(r".*?_?(\d+|(?<=_)[a-z])$", r"\1", name) for name in self.answers]
         self.numbers_seen: set[str] = set()
 
@@ -44,7 +47,7 @@ class Verdicts:
             if word == suffix:
                 self.numbers_seen.add(word)
                 return SIDES[side]
-        if re.fullmatch(r"-?[\d.,]+|true|false|yes|no", word):
+        if re.fullmatch(r"[-_]?[\d.,]+|true|false|yes|no", word):
             raise self._ambiguous(value)
         raise BrokenRow(f"`{self.column}` is {excerpt(value)}, which names neither answer; see --data.verdicts")
 
