@@ -26,7 +26,9 @@ def texts():
 
     prompt, answer = tokens(20), tokens(6)
     rows = [prompt + answer, prompt + tokens(11), prompt + answer[:3] + tokens(2), prompt, prompt + answer]
-    return [np.array(row, np.int32) for row in [*rows, prompt[:2] + tokens(30), tokens(1), tokens(17)]]
+    return [
+        np.array(row, np.int32) for row in [*rows, prompt[:2] + tokens(30), tokens(1), tokens(17), prompt + tokens(150)]
+    ]
 
 
 def backbone_of(folder, precision="fp32", **spec):

@@ -1,9 +1,12 @@
 """Runs survive kills, signals, damage and a full disk, and are never overwritten unasked."""
 
+import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -11,6 +14,7 @@ import pytest
 from helpers import (
     CAUSAL,
     REWARD,
+    ROOT,
     Ranks,
     assert_same_weights,
     command,
@@ -232,3 +236,23 @@ def test_damaged_cache_files_are_rebuilt_and_the_cache_can_be_cleared(base, tmp_
     assert "2 entries" in command("-m", "launcher", "cache", "list", *cache)
     assert "Removed 2" in command("-m", "launcher", "cache", "clear", *cache)
     assert not list(tmp_path.glob("cache/*/*/"))
+
+
+def test_the_slurm_script_saves_on_the_warning_requeues_and_resumes(base, tmp_path):
+    stand_ins = {
+        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+        "scontrol": 'echo "$@" >> calls; echo localhost',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "localhost"}
+    environment = os.environ | slurm | {"PATH": f"{tmp_path}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    words = list(map(str, ["bash", ROOT / "scripts/slurm.sbatch", *base, *LORA, "--train.max_steps", 30]))
+    process, run = subprocess.Popen(words, env=environment, cwd=tmp_path), tmp_path / "runs/slurm-7"
+    wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process)
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait(60) == 128 + signal.SIGUSR1
+    assert "requeue 7" in (tmp_path / "calls").read_text()
+    assert "Resuming after step" in subprocess.check_output(words, env=environment, cwd=tmp_path, text=True)
+    assert summary(run)["status"] == "finished"

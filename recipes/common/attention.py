@@ -3,7 +3,7 @@
 Each branch's queries attend to its path, causally and aligned at the path's end.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from launcher.errors import UserError
 from recipes.common.trees import Tree
 
 NAME = "token_tree"
+CPU_QUERIES, CPU_KEYS = 64, 1536
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -58,6 +59,20 @@ def _repeat_heads(states_THD: Tensor, heads: int) -> Tensor:
     return states_THD if states_THD.shape[1] == heads else states_THD.repeat_interleave(heads // states_THD.shape[1], 1)
 
 
+def _pieces(query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Runs of queries, each with the keys and values up to its last one."""
+    branches = (query.split(tree.query_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths))
+    for q, k, v in zip(*branches, strict=True):
+        # The CPU kernel skips masked keys only 512 at a time, so a shorter branch is faster in pieces.
+        if query.is_cuda or len(q) <= 2 * CPU_QUERIES or len(k) > CPU_KEYS:
+            yield q, k, v
+            continue
+        seen = len(k) - len(q)
+        for piece in q.split(CPU_QUERIES):
+            seen += len(piece)
+            yield piece, k[:seen], v[:seen]
+
+
 def sdpa_kernel(
     query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
@@ -65,9 +80,8 @@ def sdpa_kernel(
     if query.is_cuda:  # the fused kernel that takes masks does not take grouped heads
         key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
-    branches = (query.split(tree.query_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths))
     outputs = []
-    for q, k, v in zip(*branches, strict=True):
+    for q, k, v in _pieces(query, key, value, tree):
         own, shared = len(q), len(k) - len(q)
         mask = None
         if (window and len(k) > window) or shared * 4 > own:
