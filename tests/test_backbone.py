@@ -9,7 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModel, BitsAndBytesConfig
 
 from launcher.errors import UserError
-from recipes.common import attention
+from recipes.common import attention, projection
 from recipes.common.backbone import Backbone
 from recipes.common.base_model import PACKED_TYPES, find_base_model
 from recipes.common.loading import BackboneSpec
@@ -137,3 +137,18 @@ def test_the_first_batch_check_passes_a_right_kernel_and_stops_a_wrong_one(tiny)
     )
     with pytest.raises(UserError, match="disagrees with plain attention"):
         last_states(backbone, texts())
+
+
+@pytest.mark.parametrize("quantization", ["none", "8bit", "4bit"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_products_in_half_precision_as_on_a_gpu_give_the_fp32_gradients(tiny, precision, quantization, monkeypatch):
+    folder = tiny("llama", hidden=64)
+
+    def gradients(precision):
+        torch.manual_seed(0)
+        backbone = backbone_of(folder, precision, tuning="lora", quantization=quantization)
+        last_states(backbone, texts()).float()[:, :8].sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in backbone.parameters() if weight.requires_grad])
+
+    monkeypatch.setattr(projection, "product_dtype", lambda dtype, _: dtype)
+    assert torch.cosine_similarity(gradients(precision), gradients("fp32"), 0) > 0.9

@@ -231,7 +231,7 @@ def test_damaged_cache_files_are_rebuilt_and_the_cache_can_be_cleared(base, tmp_
     for path in (next(tmp_path.glob("cache/features/*/layer-4*")), next(tmp_path.glob("cache/tokens/*/tokens"))):
         path.write_bytes(path.read_bytes()[:-64])
     train(REWARD, tmp_path / "second", *base, *cache)
-    assert capsys.readouterr().out.count("damaged") == 2
+    assert capsys.readouterr().out.count("are damaged") == 2
     assert_same_weights(tmp_path / "first", tmp_path / "second")
     assert "2 entries" in command("-m", "launcher", "cache", "list", *cache)
     assert "Removed 2" in command("-m", "launcher", "cache", "clear", *cache)
