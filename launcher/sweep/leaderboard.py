@@ -68,8 +68,9 @@ def as_table(entries: Sequence[Entry], metric: Metric) -> tuple[list[str], list[
     for place, entry in enumerate(entries, 1):
         low, high = (entry.value - entry.radius[0], entry.value + entry.radius[1]) if entry.radius else ("", "")
         verdict = "best" if place == 1 else "unknown"
-        if place > 1 and entry.radius:
-            verdict = "within noise" if float(low) <= entries[0].value <= float(high) else "worse"
+        if place > 1 and entry.radius and entries[0].radius:
+            noise = math.hypot(max(entry.radius), max(entries[0].radius))
+            verdict = "within noise" if abs(entry.value - entries[0].value) <= noise else "worse"
         settings = [entry.settings.get(name) for name in differing]
         shown = [",".join(map(str, value)) if isinstance(value, list) else value for value in settings]
         runs = " ".join(folder.name for folder in entry.folders)
