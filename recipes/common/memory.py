@@ -72,7 +72,7 @@ def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, need: Nee
         return train.micro_batch_tokens
     if not plan.gpus:
         # Larger passes multiply a little faster. Where activations are kept for backward, they cost much more memory.
-        least = 1536 if spec.tuning == "frozen" else 1024 if spec.language_model else 512
+        least = 1536 if spec.tuning == "frozen" else 512
         return min(max(256 * plan.threads, least), 4096)
     spare = min(gpu.free for gpu in plan.gpus) - need.weights - need.training
     return int(min(max(spare / 2 / _activation_bytes_per_token(spec, train.gradient_checkpointing), 512), 16384))
