@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recipes.common.projection import product_dtype
 
-LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**27}
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
