@@ -1,13 +1,14 @@
 """Runs survive kills, signals, damage and a full disk, and are never overwritten unasked."""
 
 import os
-import random
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -64,6 +65,27 @@ def assert_all_gone(processes):
     wait_until(lambda: all(map(gone, processes)))
 
 
+@contextmanager
+def paused_mid_run(process, run):
+    """Holds the ranks still after their first step, so that the run cannot finish while the test acts on it."""
+    wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    ranks = [member for member in family if "launcher.launch.rank" in member.cmdline()]
+    for rank in ranks:
+        rank.suspend()
+    try:
+        yield family
+        # A signal that was sent to the launcher has reached a stopped rank once it is pending there.
+        wait_until(lambda: all(has_pending_signal(rank) for rank in ranks))
+    finally:
+        for rank in ranks:
+            rank.resume()
+
+
+def has_pending_signal(process):
+    return int(re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1], 16)
+
+
 @pytest.fixture
 def base(llama, pairs):
     return ["--model.name", llama, "--data.train", pairs, "--precision", "fp32"]
@@ -97,35 +119,21 @@ def test_checkpoints_move_between_sharded_and_whole(base, tmp_path):
 
 
 def test_kill_9_during_extraction_saves_and_steps_loses_nothing(llama, tmp_path, two_ranks):
-    data, run, cache, rng = (
-        write_pairs(tmp_path / "pairs.jsonl", 300),
-        tmp_path / "run",
-        tmp_path / "cache",
-        random.Random(0),
-    )
+    data, run, cache = write_pairs(tmp_path / "pairs.jsonl", 300), tmp_path / "run", tmp_path / "cache"
     flags = ["--model.name", llama, "--data.train", data, "--precision", "fp32", "--model.head", "lora"]
-    flags += [
-        "--model.head_init",
-        "fit",
-        "--train.batch_size",
-        10,
-        "--train.save_every",
-        1,
-        "--train.micro_batch_tokens",
-        64,
-    ]
+    flags += ["--model.head_init", "fit", "--train.batch_size", 10, "--train.save_every", 1]
+    flags += ["--train.micro_batch_tokens", 64]
     train(REWARD, tmp_path / "whole", *flags, ranks=two_ranks)
     words = ["-m", REWARD, "--gpu_ids", "0,1", *flags, "--output_dir", run, "--cache_dir", cache, "--resume"]
     moments = [
-        (lambda: any(cache.glob("features/*/layer-4-*")), 0.05),
-        (lambda: any(run.glob("checkpoints/step-*")) and any(run.glob("checkpoints/.step-*")), 0),
-        (lambda: any(run.glob("checkpoints/step-00000001*")), 0.3),
+        lambda: any(cache.glob("features/*/layer-4-*")),
+        lambda: any(run.glob("checkpoints/step-*")) and any(run.glob("checkpoints/.step-*")),
+        lambda: any(int(path.name.removeprefix("step-")) >= 10 for path in run.glob("checkpoints/step-*")),
     ]
     outputs = []
-    for reached, jitter in moments:
+    for reached in moments:
         process = start(*words)
         wait_until(reached, process)
-        time.sleep(rng.uniform(0, jitter))
         ranks = psutil.Process(process.pid).children()
         process.kill()
         assert_all_gone(ranks)
@@ -141,11 +149,10 @@ def test_kill_9_during_extraction_saves_and_steps_loses_nothing(llama, tmp_path,
 def test_a_signal_saves_and_wandb_continues_the_same_run(number, base, tmp_path):
     flags = [*base, *LORA, "--train.max_steps", 30, "--wandb.mode", "offline"]
     process, run = start("-m", REWARD, "--gpu_ids", "0,1", *flags, "--output_dir", tmp_path / "run"), tmp_path / "run"
-    wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process)
-    with pytest.raises(UserError, match="Another live run"):
-        train(REWARD, run, *flags, "--overwrite")
-    family = psutil.Process(process.pid).children(recursive=True)
-    process.send_signal(number)
+    with paused_mid_run(process, run) as family:
+        with pytest.raises(UserError, match="Another live run"):
+            train(REWARD, run, *flags, "--overwrite")
+        process.send_signal(number)
     output = process.communicate(timeout=60)[0]
     assert (process.returncode, output.count("is saved"), summary(run)["status"]) == (128 + number, 1, "interrupted")
     assert_all_gone(family)
@@ -250,8 +257,8 @@ def test_the_slurm_script_saves_on_the_warning_requeues_and_resumes(base, tmp_pa
     environment = os.environ | slurm | {"PATH": f"{tmp_path}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     words = list(map(str, ["bash", ROOT / "scripts/slurm.sbatch", *base, *LORA, "--train.max_steps", 30]))
     process, run = subprocess.Popen(words, env=environment, cwd=tmp_path), tmp_path / "runs/slurm-7"
-    wait_until(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process)
-    process.send_signal(signal.SIGUSR1)
+    with paused_mid_run(process, run):
+        process.send_signal(signal.SIGUSR1)
     assert process.wait(60) == 128 + signal.SIGUSR1
     assert "requeue 7" in (tmp_path / "calls").read_text()
     assert "Resuming after step" in subprocess.check_output(words, env=environment, cwd=tmp_path, text=True)
