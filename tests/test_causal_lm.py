@@ -213,3 +213,11 @@ def test_a_chat_export_is_a_base_for_the_reward_recipe(tiny, pairs, tmp_path):
         train(REWARD, tmp_path / "run", "--model.name", tmp_path / "export", "--data.train", pairs)["data"]["rows_used"]
         == 45
     )
+
+
+def test_evaluate_never_replaces_a_file_that_it_reads(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for named in (tmp_path, tmp_path / "*.txt"):
+        with pytest.raises(UserError, match="would replace"):
+            here(CAUSAL, "evaluate", tmp_path / "run", named, "--output", tmp_path / "notes.txt")
+    assert (tmp_path / "notes.txt").read_text() == "mine"

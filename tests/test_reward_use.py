@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import torch
-from helpers import REWARD, here, read_rows, start, summary, train, write_rows
+from helpers import REWARD, here, read_rows, start, summary, train, write_pairs, write_rows
 from test_reward_training import planted
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -222,3 +222,9 @@ print("RESULT", json.dumps(trainer.state.log_history[0]))
     assert log["grad_norm"] > 0
     for figure in ("mean", "std"):
         assert log[f"rewards/reward_model/{figure}"] == pytest.approx(log[f"rewards/export/{figure}"], abs=1e-4)
+
+
+def test_a_report_never_replaces_the_file_that_it_is_about(run, tmp_path):
+    data = write_pairs(tmp_path / "pairs.json", 3)
+    with pytest.raises(UserError, match="would replace"):
+        here(REWARD, "evaluate", run, data, "--output", tmp_path / "pairs.html")

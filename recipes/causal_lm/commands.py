@@ -11,7 +11,7 @@ from launcher.errors import UserError
 from launcher.storage import atomic, write_json
 from launcher.training.world import DTYPES, World, release_memory
 from recipes.causal_lm.corpus import start_id
-from recipes.causal_lm.data import read_corpus, whole_blocks
+from recipes.causal_lm.data import find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import EvaluateSettings, GenerateSettings
 from recipes.causal_lm.task import limit_budget, measure
 from recipes.common import memory
@@ -21,6 +21,7 @@ from recipes.common.exporting import check_export_target, stock_config, write_st
 from recipes.common.messages import Chat, message
 from recipes.common.saved import SavedModel
 from recipes.common.settings import ExportSettings, SavedRunSettings
+from recipes.common.sources import check_not_input
 
 
 def _load(saved: SavedModel, settings: SavedRunSettings, world: World) -> Backbone:
@@ -32,11 +33,11 @@ def _load(saved: SavedModel, settings: SavedRunSettings, world: World) -> Backbo
 
 
 def evaluate(settings: EvaluateSettings, world: World) -> None:
-    if settings.output and str(settings.output) == settings.file:
-        raise UserError("--output is the input file. Name another.")
+    sources = find_text([settings.file], "test")
+    check_not_input(sources, settings.output)
     saved = SavedModel.of(settings.run, "causal_lm")
     encoder, length = saved.encoder(), saved.facts["max_length"]
-    corpus = read_corpus((settings.file,), "test", settings.data, encoder, settings.cache_dir)
+    corpus = read_corpus(sources, "test", settings.data, encoder, settings.cache_dir)
     blocks, backbone = whole_blocks(corpus, length, saved.facts["overlap"]), _load(saved, settings, world)
     limit_budget(world, backbone.spec.base, length)
     metrics = measure(backbone, blocks, encoder, world, "") | {"tokens": int(blocks.targets.sum())}

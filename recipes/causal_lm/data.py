@@ -1,5 +1,6 @@
 """A run's blocks, and the account of every token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from recipes.causal_lm.settings import CausalSettings, DocumentSettings
 from recipes.common.accounts import quoted, show_skipped
 from recipes.common.arrays import Arrays, offsets
 from recipes.common.encoder import Encoder
-from recipes.common.sources import find_sources
+from recipes.common.sources import Source, find_sources
 
 SAMPLE = Path(__file__).parent / "sample.txt"
 
@@ -28,10 +29,13 @@ class Data:
     counts: dict[str, Any]
 
 
+def find_text(names: Sequence[str], split: str) -> list[Source]:
+    return find_sources(names, split, TEXT_SUFFIXES)
+
+
 def read_corpus(
-    names: tuple[str, ...] | str, split: str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path
+    sources: list[Source] | str, split: str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path
 ) -> Arrays:
-    sources = names if isinstance(names, str) else find_sources(names, split, TEXT_SUFFIXES)
     corpus = prepare_corpus(sources, settings, encoder, cache_dir)
     console.say(
         f"{split.capitalize()}: {len(corpus['length']):,} document(s), {corpus['targets'].sum():,} target tokens."
@@ -53,8 +57,8 @@ def load_data(settings: CausalSettings, encoder: Encoder, length: int) -> Data:
         raise UserError(f"--data.overlap {data.overlap} must be less than the block length, {length}.")
     if data.text is None and not data.train:
         console.say("No --data.train or --data.text given: using the shipped sample, a short model-written story.")
-    names = data.text if data.text is not None else data.train or (str(SAMPLE),)
-    corpus = read_corpus(names, "train", data, encoder, settings.cache_dir)
+    sources = data.text if data.text is not None else find_text(data.train or [str(SAMPLE)], "train")
+    corpus = read_corpus(sources, "train", data, encoder, settings.cache_dir)
     first, stop = kept_ranges(corpus, length, data.truncation)
     middle = last_stretch(corpus, first, stop, fraction) if fraction else stop
     train, held = (make_blocks(corpus, *span, length, data.overlap) for span in ((first, middle), (middle, stop)))
@@ -64,7 +68,9 @@ def load_data(settings: CausalSettings, encoder: Encoder, length: int) -> Data:
         raise UserError("There is too little text to hold any out. Drop --data.validation, or name a file.")
     others = {"validation": data.validation * (fraction is None), "test": data.test}
     measured = {
-        split: whole_blocks(read_corpus(given, split, data, encoder, settings.cache_dir), length, data.overlap)
+        split: whole_blocks(
+            read_corpus(find_text(given, split), split, data, encoder, settings.cache_dir), length, data.overlap
+        )
         for split, given in others.items()
         if given
     }

@@ -48,8 +48,7 @@ class CausalSettings(TextRunSettings):
     def _check_combinations(self) -> Self:
         if self.data.text is not None and self.data.train:
             raise ValueError("Give --data.text or --data.train, not both.")
-        if self.model.tuning == "full" and self.model.quantization != "none":
-            raise ValueError("Quantised weights cannot be trained in full. Pass --model.tuning lora.")
+        self.model.check_trainable(self.model.tuning, "--model.tuning")
         if self.train.patience and self.data.validation in ((), ("none",)):
             raise ValueError("--train.patience needs --data.validation, a file or a fraction.")
         return self

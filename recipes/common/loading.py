@@ -25,10 +25,6 @@ class BackboneSpec:
     language_model: bool = False  # keep the output embedding
     vocabulary: int = 0  # grow the embedding table to this, for a tokenizer with ids beyond it
 
-    def __post_init__(self) -> None:
-        if self.tuning == "full" and self.quantization != "none":
-            raise UserError("Quantised weights cannot be trained in full. Use LoRA, or --model.quantization none.")
-
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]

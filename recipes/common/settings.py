@@ -31,6 +31,10 @@ class ModelSettings(Section):
     attention: Literal["sdpa", "varlen"] = option("sdpa", "varlen is one flash kernel per layer: CUDA, half precision")
     trust_remote_code: bool = option(False, "run code that comes with the model")
 
+    def check_trainable(self, tuning: Tuning, flag: str) -> None:
+        if tuning == "full" and self.quantization != "none":
+            raise ValueError(f"Quantised weights cannot be trained in full. Pass {flag} lora.")
+
 
 class LoraSettings(Section):
     rank: int = option(16, "rank of each adapter", ge=1)

@@ -139,6 +139,12 @@ def find_sources(names: Sequence[str], split: str = "train", suffixes: Sequence[
     return list(dict.fromkeys(sources))
 
 
+def check_not_input(sources: Sequence[Source], *outputs: Path | None) -> None:
+    for output in filter(None, outputs):
+        if output.exists() and any(isinstance(source, File) and source.path.samefile(output) for source in sources):
+            raise UserError(f"--output would replace {output}, which is the input file or one of them. Name another.")
+
+
 def _may_be_on_hub(name: str, suffixes: Sequence[str]) -> bool:
     return bool(re.fullmatch(r"\w[\w.\-]*(/[\w.\-]+)+", name)) and suffix_of(Path(name)) not in suffixes
 

@@ -1,11 +1,10 @@
 """The `evaluate` command."""
 
 from launcher import console
-from launcher.errors import UserError
 from launcher.storage import write_json
 from launcher.training.run import rows_with_intervals
 from launcher.training.world import World
-from recipes.common.sources import find_sources
+from recipes.common.sources import check_not_input, find_sources
 from recipes.reward import rewardbench
 from recipes.reward.data import row_counts, show_account
 from recipes.reward.metrics import Judgement
@@ -18,8 +17,9 @@ from recipes.reward.task import outputs_in_order
 
 def evaluate(settings: EvaluateSettings, world: World) -> None:
     sources = find_sources([settings.file], "test")
-    if settings.output and str(settings.output) in (source.name for source in sources):
-        raise UserError("--output is the input file. Name another.")
+    page = settings.output and settings.output.with_suffix(".html")
+    figures = page.with_suffix(".json") if page and page == settings.output else settings.output
+    check_not_input(sources, figures, page)
     model = RewardModel.for_command(settings, world)
     examples = prepare(sources, settings.data, model.rows, settings.cache_dir, model.attributes)
     show_account("Data", examples, model.rows.max_length)
@@ -32,12 +32,8 @@ def evaluate(settings: EvaluateSettings, world: World) -> None:
     console.show_table(["result", "value"], rows_with_intervals(metrics))
     for note in filter(None, notes):
         console.say(note)
-    if settings.output:
+    if figures and page:
         about = {"run": settings.run, "file": settings.file, "data": row_counts(examples)}
-        page = settings.output.with_suffix(".html")
-        write_json(
-            settings.output.with_suffix(".json") if settings.output == page else settings.output,
-            metrics | about | {"notes": list(filter(None, notes))},
-        )
+        write_json(figures, metrics | about | {"notes": list(filter(None, notes))})
         write_report(page, f"{settings.run} on {settings.file}", metrics, judgement, model.rows.encoder, [])
         console.say(f"Report: {page}")

@@ -11,12 +11,11 @@ from typing import IO, Any
 from torch import Tensor
 
 from launcher import console
-from launcher.errors import UserError
 from launcher.storage import atomic, finite
 from launcher.training.world import World
 from recipes.common.columns import ColumnNames, cells_by_role, peek_columns
 from recipes.common.rows import BrokenRow, Row, Skipped
-from recipes.common.sources import File, Source, find_sources
+from recipes.common.sources import Source, check_not_input, find_sources
 from recipes.reward import texts
 from recipes.reward.encoding import Encoded
 from recipes.reward.model import RewardModel
@@ -107,8 +106,7 @@ def score(settings: ScoreSettings, world: World) -> None:
 
 def _score(settings: ScoreSettings, world: World, file: IO[str]) -> None:
     sources = find_sources([settings.file])
-    if settings.output and any(isinstance(s, File) and s.path.resolve() == settings.output.resolve() for s in sources):
-        raise UserError("--output is the input file. Name another.")
+    check_not_input(sources, settings.output)
     model = RewardModel.for_command(settings, world)
     model.check_standardize(settings.standardize)
     requests = itertools.islice(_requests(sources, settings, model.scores_steps), settings.data.max_rows)

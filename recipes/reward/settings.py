@@ -82,8 +82,7 @@ class RewardSettings(TextRunSettings):
                 "--train.solver fit takes a linear head, and no epochs, steps, learning rate or init_from. "
                 "Drop those, or pass --train.solver adamw."
             )
-        if self.model.head == "full" and self.model.quantization != "none":
-            raise ValueError("Quantised weights cannot be trained in full. Pass --model.head lora.")
+        self.model.check_trainable(self.model.tuning, "--model.head")
         return self
 
     def resolved(self) -> Self:
