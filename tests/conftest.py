@@ -5,6 +5,7 @@ os.environ.update(WANDB_MODE="disabled", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1"
 os.environ.pop("WANDB_API_KEY", None)
 
 import pytest
+import torch
 from helpers import Ranks, write_pairs
 from hypothesis import settings
 from tiny_models import build_model
@@ -17,6 +18,11 @@ settings.load_profile("quick")
 def private_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ.update(XDG_CACHE_HOME=str(home), HF_HOME=str(home / "hf"), NETRC=str(home / "netrc"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

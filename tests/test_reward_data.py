@@ -174,7 +174,7 @@ def test_a_broken_row_is_named_or_listed(load, tmp_path, line, cause):
         ("a.json", f"[\n{GOOD},\n{GOOD[:20]}".encode(), "line 4"),
         ("a.csv", b'prompt,response,score\nq,a,"1,234"\n', "thousands or decimals"),
         ("a.csv", b"prompt,chosen,rejected\nq,a,b,c\n", "line 2: it has 4 cells"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "cut off"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "cut off"),
         ("a.jsonl", b"", "no row"),
         ("a.csv", b"question,good,bad\nq,a,b\n", "question, good, bad.*--data.columns"),
         ("a.xlsx", b"no zip", "not an xlsx"),
