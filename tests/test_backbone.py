@@ -13,6 +13,7 @@ from recipes.common import attention, projection
 from recipes.common.backbone import Backbone
 from recipes.common.base_model import PACKED_TYPES, find_base_model
 from recipes.common.loading import BackboneSpec
+from recipes.common.tree_layout import TreeLayout
 from recipes.common.trees import pack, related_groups, tree_size
 
 CPU = torch.device("cpu")
@@ -47,10 +48,12 @@ def error(ours, theirs):
     return float(((ours - theirs).norm() / theirs.norm()).detach())
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize(("tuning", "gpu_kernel"), [("lora", False), ("full", False), ("full", True)])
 @pytest.mark.parametrize("kind", [*sorted(PACKED_TYPES), "gemma2", "bloom"])
-def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning):
+def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kernel):
     backbone, plain = backbone_of(tiny(kind), tuning=tuning), AutoModel.from_pretrained(tiny(kind))
+    if gpu_kernel:
+        backbone.kernel = attention.gpu_kernel("sdpa")
     assert backbone.packed == (kind in PACKED_TYPES)
     if tuning == "lora":
         inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
@@ -126,6 +129,22 @@ def test_a_tree_holds_each_prefix_once_and_gives_every_text_back(rows, budget):
     groups, sizes = related_groups(arrays, budget)
     assert sorted(sum(groups, [])) == list(range(len(rows)))
     assert sizes.tolist() == [tree_size([arrays[index] for index in group]) for group in groups]
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 200)), min_size=1, max_size=6))
+def test_stacked_attention_equals_one_call_per_branch(shapes):
+    rng, opening = np.random.default_rng(0), np.arange(300)
+    layout = TreeLayout(pack([np.r_[opening[:shared], rng.integers(0, 9, own)] for shared, own in shapes]), CPU)
+    query, key, value = (torch.randn(len(layout.tree.tokens), heads, 8) for heads in (4, 2, 2))
+    arguments = query, layout.along_paths(key), layout.along_paths(value), layout, None, None, 0.0
+    assert error(attention.stacked_kernel(*arguments), attention.sdpa_kernel(*arguments)) < 1e-5
+
+
+def test_a_norm_weight_of_zero_keeps_the_plain_gradient(llama):
+    ours, plain = backbone_of(llama).decoder.norm, AutoModel.from_pretrained(llama).norm
+    ours.weight.data[3] = plain.weight.data[3] = 0
+    x, direction = torch.randn(5, 32, requires_grad=True), torch.randn(5, 32)
+    assert error(*(torch.autograd.grad(norm(x), x, direction)[0] for norm in (ours, plain))) < 1e-5
 
 
 def test_the_first_batch_check_passes_a_right_kernel_and_stops_a_wrong_one(tiny):

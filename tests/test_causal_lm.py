@@ -17,9 +17,9 @@ from recipes.causal_lm import blocks as block_module
 from recipes.causal_lm import loss
 from recipes.causal_lm.chunks import chunks, tokenize_chunks
 from recipes.causal_lm.corpus import prepare_corpus
-from recipes.causal_lm.data import SAMPLE, read_corpus, whole_blocks
+from recipes.causal_lm.data import SAMPLE, find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import DocumentSettings
-from recipes.causal_lm.task import summed_loss
+from recipes.causal_lm.task import collate, summed_loss
 from recipes.common import text_files
 from recipes.common.backbone import Backbone
 from recipes.common.base_model import find_base_model
@@ -34,7 +34,9 @@ GERMAN = "Größere Vögel fliegen über die Straße.\n\n»Schön«, sagte er.\n
 @pytest.fixture
 def targets_of(tmp_path):
     def read(name, **settings):
-        corpus = read_corpus((str(name),), "train", DocumentSettings(**settings), ENCODER, tmp_path / "cache")
+        corpus = read_corpus(
+            find_text([str(name)], "train"), "train", DocumentSettings(**settings), ENCODER, tmp_path / "cache"
+        )
         return ENCODER.decode(whole_blocks(corpus, 16, 0).unpack()[2])
 
     return read
@@ -117,11 +119,12 @@ def test_chat_data_trains_on_answers_only(targets_of, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "gemma2"])
 def test_loss_and_gradients_equal_the_plain_forward_pass(kind, tiny, tmp_path, monkeypatch):
     monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 1)
-    corpus = read_corpus((str(SAMPLE),), "train", DocumentSettings(document="paragraph"), ENCODER, tmp_path)
+    sources = find_text([str(SAMPLE)], "train")
+    corpus = read_corpus(sources, "train", DocumentSettings(document="paragraph"), ENCODER, tmp_path)
     blocks = whole_blocks(corpus, 50, 0)[:6]
     spec = BackboneSpec(find_base_model(str(tiny(kind)), None, tmp_path), "fp32", "full", language_model=True)
     backbone, plain = Backbone(spec, torch.device("cpu")), AutoModelForCausalLM.from_pretrained(tiny(kind))
-    ours, theirs = summed_loss(backbone, blocks), 0
+    ours, theirs = summed_loss(backbone, *collate(backbone, blocks)), 0
     for start, stop in zip(blocks.start, blocks.stop, strict=True):
         ids = torch.tensor(corpus["tokens"][start:stop]).long()[None]
         theirs = theirs + plain(ids, labels=ids).loss * (stop - start - 1)

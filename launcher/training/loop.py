@@ -9,6 +9,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from launcher.training.schedule import Schedule
 from launcher.training.sharding import whole
 from launcher.training.signals import StopRequest, deferred_signals, interrupted
 from launcher.training.task import Task
+from launcher.training.world import Pass
 
 FP16_SCALE = 2.0**16
 FP16_GROWTH_STEPS = 500
@@ -47,6 +49,13 @@ class Progress:
     metrics_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class Prepared:
+    step: int
+    passes: list[Pass]
+    first_batch: Any
+
+
 def train(task: Task, run: Run, start_metrics: dict[str, float] | None = None) -> dict[str, float]:
     """Train, and return the metrics of the weights that the model ends with.
 
@@ -63,6 +72,7 @@ class Loop:
         self.progress = Progress(loss_scale=FP16_SCALE if self.world.precision == "fp16" else 1.0)
         self.best_weights: dict[str, torch.Tensor] = {}  # on the first rank
         self.saved_at = time.monotonic()
+        self.ahead: Prepared | None = None
 
     def train(self, start_metrics: dict[str, float]) -> dict[str, float]:
         if self.run.checkpoint:
@@ -104,13 +114,14 @@ class Loop:
         scale_before = progress.loss_scale
         while True:
             weight = progress.loss_scale / len(examples)
-            sums = self.world.within_memory(lambda: self._accumulate(examples, weight), costs)  # noqa: B023
+            sums = self.world.within_memory(lambda: self._accumulate(weight), costs)  # noqa: B023
             squares = self.optimizer.reduce()
             time_to_save = time.monotonic() - self.saved_at > 60 * self.settings.save_minutes
-            wishes = sums.new_tensor([request.number, time_to_save])
-            # The step's one wait for the device.
-            totals = self.world.sum_(torch.cat([sums.flatten(), squares[None], wishes])).tolist()
-            *sum_count, squared_norm, stop_votes, save_votes = totals
+            wishes = torch.stack([squares.new_full((), wish) for wish in (request.number, time_to_save)])
+            totals = self.world.sum_(torch.cat([sums.flatten(), squares[None], wishes]))
+            if progress.step + 1 < self.schedule.steps:
+                self.ahead = self._prepare(progress.step + 1)  # while a GPU is still busy with this step
+            *sum_count, squared_norm, stop_votes, save_votes = totals.tolist()  # the step's one wait for the device
             finite = math.isfinite(sum_count[0] + squared_norm)
             if finite or progress.loss_scale <= 1 or not math.isfinite(sum_count[0]):
                 break
@@ -143,21 +154,37 @@ class Loop:
         }
         return row, stop_votes > 0, save_votes > 0
 
-    def _accumulate(self, examples: np.ndarray, weight: float) -> torch.Tensor:
-        """Backpropagate this rank's share. Returns (sum, count) for each of the task's metrics."""
-        seed = np.random.SeedSequence([self.run.settings.seed, self.progress.step, self.world.rank])
+    def _seed(self, step: int, *purpose: int) -> None:
+        seed = np.random.SeedSequence([self.run.settings.seed, step, self.world.rank, *purpose])
         torch.manual_seed(int(seed.generate_state(1)[0]))
+
+    def _prepare(self, step: int) -> Prepared:
+        passes = self.world.passes(self.schedule.batch(step), self.task.costs)
+        self._seed(step, 1)  # a random collator gives the same batch whether or not it ran ahead
+        return Prepared(step, passes, self.task.collate(passes[0].indices) if passes else None)
+
+    def _accumulate(self, weight: float) -> torch.Tensor:
+        """Backpropagate this rank's share. Returns (sum, count) for each of the task's metrics."""
+        step, ahead, self.ahead = self.progress.step, self.ahead, None
+        prepared = ahead if ahead and ahead.step == step else self._prepare(step)
+        self._seed(step)
         self.task.model.train()
         self.optimizer.zero()
-        sums = torch.zeros(len(self.task.metrics), 2, dtype=torch.float64, device=self.world.device)
-        for indices, counts in self.world.passes(examples, self.task.costs):
+        nothing = torch.zeros(len(self.task.metrics), 2, dtype=torch.float64, device=self.world.device)
+
+        def work(one: Pass) -> torch.Tensor:
+            batch = prepared.first_batch if one is prepared.passes[0] else self.task.collate(one.indices)
             with self.world.autocast(self.task.autocast):
-                results = self.task.loss(self.task.collate(indices))
-            self.world.accelerator.backward(results["loss"][0] * (weight * counts))
-            for name, (total, count) in results.items() if counts else ():
+                results = self.task.loss(batch)
+            backward = self.optimizer.backward_aside if one.lane == 2 else self.world.accelerator.backward
+            backward(results["loss"][0] * (weight * one.counts))
+            sums = nothing.clone()
+            for name, (total, count) in results.items() if one.counts else ():
                 sums[self.task.metrics.index(name), 0] += total.detach()
                 sums[self.task.metrics.index(name), 1] += count
-        return sums
+            return sums
+
+        return sum(self.world.run_passes(work, prepared.passes), nothing)
 
     def _skip(self) -> None:
         progress = self.progress

@@ -29,6 +29,7 @@ class Optimizer:
         replicated = [parameter for parameter in self.parameters.values() if not is_sharded(parameter)]
         sizes = [parameter.numel() for parameter in replicated]
         self.flat = torch.zeros(sum(sizes), device=world.device)
+        self.aside: torch.Tensor | None = None
         for parameter, gradient in zip(replicated, self.flat.split(sizes), strict=True):
             parameter.data = parameter.data.float().contiguous()
             parameter.grad = gradient.view_as(parameter)
@@ -47,12 +48,21 @@ class Optimizer:
 
     def zero(self) -> None:
         self.flat.zero_()
+        self.aside = None
         for parameter in self.sharded:
             parameter.grad = None
 
+    def backward_aside(self, loss: torch.Tensor) -> None:
+        """For the second lane. In one buffer, the order of the sums, and so their rounding, would be left to chance."""
+        if self.aside is None:
+            self.aside = torch.zeros_like(self.flat)
+        gradients = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
+        for total, gradient in zip(self.aside.split([g.numel() for g in gradients]), gradients, strict=True):
+            total.view_as(gradient).add_(gradient)
+
     def reduce(self) -> torch.Tensor:
         """Sum gradients over ranks. Returns this rank's part of their squared norm."""
-        self.world.sum_(self.flat)
+        self.world.sum_(self.flat if self.aside is None else self.flat.add_(self.aside))
         parts = self.flat.split(2**30)  # CUDA's dot product takes fewer than 2**31 elements
         squares = torch.stack([part.dot(part) for part in parts]).double().sum() / self.world.size
         for gradient in self._sharded_gradients():

@@ -2,8 +2,9 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,18 +13,27 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list, check_cuda_p2p_ib_support, gather_object
+from accelerate.utils import broadcast_object_list, check_cuda_p2p_ib_support, gather_object, send_to_device
 
 from launcher import console
 from launcher.errors import MEMORY_ADVICE, UserError
 from launcher.launch.gpus import USE_CPU
 from launcher.launch.plan import Plan
 from launcher.settings.base import Precision
+from launcher.training import lanes
 from launcher.training.heartbeat import watch_machines
 from launcher.training.schedule import balance, micro_batches
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}  # tokens a pass, until the model's size is known
+
+
+@dataclass(frozen=True)
+class Pass:
+    indices: np.ndarray
+    lane: int = 0  # 1 and 2 run at the same time, after 0
+    counts: bool = True  # sharded layers need every rank in every pass, so a rank that is done makes idle ones
 
 
 class World:
@@ -39,7 +49,8 @@ class World:
             self._meet(store, on_gpu)
         self.accelerator = Accelerator(cpu=not on_gpu)
         self.device = torch.device("cuda", self.local_rank) if on_gpu else torch.device("cpu")
-        self.token_budget = 8192 if plan.gpus else 1024
+        self.token_budget = TOKEN_BUDGETS["cuda" if plan.gpus else "cpu"]
+        self.two_lanes = False  # set by a recipe whose passes may run on two threads
 
     def _meet(self, path: Path | None, on_gpu: bool) -> None:
         store: dist.Store
@@ -78,18 +89,23 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def passes(self, indices: np.ndarray, costs: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-        """This rank's forward passes over its share of the examples, each with whether it counts.
-
-        Sharded layers need every rank in every pass, so there a rank that is done makes passes that do not count.
-        """
-        shares = balance(indices, costs, self.size)
-        mine = micro_batches(shares[self.rank], costs, self.token_budget)
-        yield from ((batch, True) for batch in mine)
+    def passes(self, indices: np.ndarray, costs: np.ndarray) -> list[Pass]:
+        """This rank's forward passes over its share of the examples."""
+        shares, budget = balance(indices, costs, self.size), self.token_budget
+        parts = lanes.divide(shares[self.rank], costs, budget) if self.two_lanes else (shares[self.rank],)
+        mine = [
+            Pass(batch, lane)
+            for lane, part in enumerate(parts)
+            for batch in micro_batches(part, costs, budget // 2 if lane else budget)
+        ]
         if self.plan.shard:
-            most = max(len(micro_batches(share, costs, self.token_budget)) for share in shares)
-            for _ in range(most - len(mine)):
-                yield indices[[costs[indices].argmin()]], False
+            most = max(len(micro_batches(share, costs, budget)) for share in shares)
+            mine += [Pass(indices[[costs[indices].argmin()]], counts=False) for _ in range(most - len(mine))]
+        return mine
+
+    def run_passes(self, work: Callable[[Pass], T], passes: list[Pass]) -> list[T]:
+        alone, first, second = ([one for one in passes if one.lane == lane] for lane in range(3))
+        return [work(one) for one in alone] + (lanes.side_by_side(work, first, second) if second else [])
 
     def within_memory(self, work: Callable[[], T], costs: np.ndarray) -> T:
         """Run `work` over examples of these costs, with a lower token budget each time that memory runs out."""
@@ -114,17 +130,19 @@ class World:
         costs: np.ndarray,
         bar: console.Bar | None = None,
     ) -> list[tuple[np.ndarray, T]]:
-        """Compute each example once over all ranks; every rank gets every (examples, result) pair."""
+        """Compute each example once over all ranks; every rank gets every (examples, result) pair, on the CPU."""
+
+        def work(one: Pass) -> T:
+            result = compute(one.indices)
+            if bar and one.counts:
+                bar.advance(int(costs[one.indices].sum()) * self.size)
+            return result
 
         def my_share() -> list[tuple[np.ndarray, T]]:
-            results = []
-            for batch, counts in self.passes(indices, costs):
-                result = compute(batch)
-                if counts:
-                    results.append((batch, result))
-                    if bar:
-                        bar.advance(int(costs[batch].sum()) * self.size)
-            return results
+            passes = self.passes(indices, costs)
+            # Copying only at the end lets the host prepare each pass while the GPU computes the one before.
+            results = send_to_device(self.run_passes(work, passes), "cpu")
+            return [(one.indices, result) for one, result in zip(passes, results, strict=True) if one.counts]
 
         return self.gather(self.within_memory(my_share, costs[indices])) if len(indices) else []
 

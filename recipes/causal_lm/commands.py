@@ -40,6 +40,7 @@ def evaluate(settings: EvaluateSettings, world: World) -> None:
     corpus = read_corpus(sources, "test", settings.data, encoder, settings.cache_dir)
     blocks, backbone = whole_blocks(corpus, length, saved.facts["overlap"]), _load(saved, settings, world)
     limit_budget(world, backbone.spec.base, length)
+    world.two_lanes = backbone.suits_two_lanes(world)
     metrics = measure(backbone, blocks, encoder, world, "") | {"tokens": int(blocks.targets.sum())}
     console.show_table(["result", "value"], metrics.items())
     if settings.output and world.is_main:

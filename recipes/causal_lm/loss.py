@@ -3,6 +3,7 @@
 Gradients are worked out while each chunk's logits are at hand, so logits are neither kept nor computed twice.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight_VH) if ctx.needs_input_grad[1] else None
         total = hidden.new_zeros((), dtype=torch.float32)
-        rows = max(64, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
+        chunks = math.ceil(len(hidden) / max(64, LOGITS_PER_CHUNK[hidden.device.type] // len(weight)))
+        rows = math.ceil(len(hidden) / chunks)  # equal ones, since even a tiny chunk reads the whole matrix
         for start in range(0, len(hidden), rows):
             part, targets = hidden[start : start + rows], targets_T[start : start + rows, None]
             logits = (part @ weight.T).float()

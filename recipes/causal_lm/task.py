@@ -1,7 +1,6 @@
 """The causal-LM recipe's task for the loop."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
@@ -12,10 +11,10 @@ from launcher.training.task import Sums, Task
 from launcher.training.world import World
 from recipes.causal_lm.blocks import Blocks
 from recipes.causal_lm.loss import summed_cross_entropy
-from recipes.common.attention import to_device
-from recipes.common.backbone import Backbone
+from recipes.common.backbone import Backbone, Batch
 from recipes.common.base_model import BaseModel
 from recipes.common.encoder import Encoder
+from recipes.common.tree_layout import to_device
 
 
 def has_plain_logits(base: BaseModel) -> bool:
@@ -29,9 +28,12 @@ def limit_budget(world: World, base: BaseModel, length: int) -> None:
         world.token_budget = min(world.token_budget, length)
 
 
-def summed_loss(backbone: Backbone, blocks: Blocks) -> Tensor:
+def collate(backbone: Backbone, blocks: Blocks) -> tuple[Batch, Tensor]:
     inputs, reads, targets = blocks.unpack()
-    batch, targets_T = backbone.collate(inputs, reads), to_device(targets, backbone.device)
+    return backbone.collate(inputs, reads), to_device(targets, backbone.device)
+
+
+def summed_loss(backbone: Backbone, batch: Batch, targets_T: Tensor) -> Tensor:
     if not has_plain_logits(backbone.spec.base):
         return F.cross_entropy(backbone(batch, logits=True).float(), targets_T, reduction="sum")
     weight = backbone.model.get_output_embeddings().weight
@@ -48,9 +50,9 @@ def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, world: World, 
     costs = block_costs(blocks, backbone.pad_to)
     with console.Bar("Measuring", int(costs.sum())) as bar:
         parts = world.map(
-            lambda chosen: float(summed_loss(backbone, blocks[chosen])), np.arange(len(blocks)), costs, bar
+            lambda chosen: summed_loss(backbone, *collate(backbone, blocks[chosen])), np.arange(len(blocks)), costs, bar
         )
-    nats, tokens = sum(loss for _, loss in parts), int(blocks.targets.sum())
+    nats, tokens = sum(float(loss) for _, loss in parts), int(blocks.targets.sum())
     return {
         f"{prefix}loss": nats / tokens,
         f"{prefix}perplexity": math.exp(min(nats / tokens, 700)),
@@ -66,11 +68,11 @@ class CausalTask(Task):
         self.blocks, self.validation, self.encoder, self.world = train, validation, encoder, world
         self.costs = block_costs(train, backbone.pad_to)
 
-    def collate(self, indices: np.ndarray) -> Any:
-        return self.blocks[indices]
+    def collate(self, indices: np.ndarray) -> tuple[Batch, Tensor]:
+        return collate(self.backbone, self.blocks[indices])
 
-    def loss(self, batch: Blocks) -> Sums:
-        return {"loss": (summed_loss(self.backbone, batch), int(batch.targets.sum()))}
+    def loss(self, batch: tuple[Batch, Tensor]) -> Sums:
+        return {"loss": (summed_loss(self.backbone, *batch), len(batch[1]))}
 
     def evaluate(self) -> dict[str, float]:
         return measure(self.backbone, self.validation, self.encoder, self.world, "validation/")

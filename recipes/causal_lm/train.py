@@ -39,10 +39,7 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
     )
     length = base.max_length(settings.data.max_length, DEFAULT_BLOCK_LENGTH)
     data = load_data(settings, encoder, length)
-    need = memory.check_fits(spec, world.plan, settings.train.optimizer)
-    world.token_budget = memory.token_budget(spec, world.plan, settings.train, need)
-    limit_budget(world, base, length)
-    counts = data.counts | {"tokens_padded": _padding(data.train, settings, world, length, packs=base.packs)}
+    counts = data.counts | {"tokens_padded": _padding(data.train, settings, world, length, spec)}
     show_account(counts)
     if settings.dry_run:
         console.say(f"The first block: {quoted(encoder.decode(data.train[:1].unpack()[0][0]))}")
@@ -92,13 +89,15 @@ def _sample(blocks: Blocks) -> Blocks:
     return blocks[np.unique(np.linspace(0, len(blocks) - 1, count).astype(int))]
 
 
-def _padding(blocks: Blocks, settings: CausalSettings, world: World, length: int, *, packs: bool) -> int:
+def _padding(blocks: Blocks, settings: CausalSettings, world: World, length: int, spec: BackboneSpec) -> int:
     """Pad tokens in the first epoch."""
     lengths, schedule = blocks.lengths, Schedule(len(blocks), settings.seed, settings.train)
     if settings.data.padding == "max_length":
         return int((length - lengths).sum())
-    if settings.data.padding == "none" and packs:
+    if settings.data.padding == "none" and spec.base.packs:
         return 0
+    memory.set_token_budget(spec, world, settings.train)
+    limit_budget(world, spec.base, length)
     shares = (s for step in range(schedule.steps_per_epoch) for s in balance(schedule.batch(step), lengths, world.size))
     passes = (lengths[chosen] for share in shares for chosen in micro_batches(share, lengths, world.token_budget))
     return int(sum((part.max() - part).sum() for part in passes))

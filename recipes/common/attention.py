@@ -4,51 +4,17 @@ Each branch's queries attend to its path, causally and aligned at the path's end
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.errors import UserError
-from recipes.common.trees import Tree
+from recipes.common.tree_layout import TreeLayout
 
 NAME = "token_tree"
 CPU_QUERIES, CPU_KEYS = 64, 1536
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-class TreeLayout:
-    """A tree's indices and masks on the device, built once and shared by all layers."""
-
-    def __init__(self, tree: Tree, device: torch.device, kernel: "Kernel") -> None:
-        self.device, self.kernel = device, kernel
-        self.query_lengths, self.key_lengths = tree.branch_lengths, [len(path) for path in tree.branch_paths]
-        shares = self.query_lengths != self.key_lengths
-        self.key_index = to_device(np.concatenate(tree.branch_paths), device) if shares else None
-        self.masks: dict[tuple[int, int, int | None], Tensor] = {}
-
-    def along_paths(self, states_THD: Tensor) -> Tensor:
-        return states_THD if self.key_index is None else states_THD.index_select(0, self.key_index)
-
-    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (queries, keys, window) not in self.masks:
-            key_positions = torch.arange(keys, device=self.device)
-            behind = key_positions[keys - queries :, None] - key_positions
-            hidden = (behind < 0) | (behind >= (window or keys))
-            self.masks[queries, keys, window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-        return self.masks[queries, keys, window]
-
-    @cached_property
-    def offsets(self) -> list[Tensor]:
-        sums = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (self.query_lengths, self.key_lengths))
-        return [to_device(offsets, self.device) for offsets in sums]
 
 
 # (queries, keys along paths, values along paths, layout, scale, sliding window, dropout), all as [tokens, heads, width]
@@ -95,6 +61,21 @@ def sdpa_kernel(
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
+def stacked_kernel(
+    query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None, dropout: float
+) -> Tensor:
+    """One causal SDPA call per stack, for a GPU, where starting a call for a short branch costs more than its work."""
+    stacks, outputs = tree.stacks, []
+    key, value = (_repeat_heads(states.index_select(0, stacks.key_index), query.shape[1]) for states in (key, value))
+    sizes = [count * length for count, length in stacks.shapes]
+    parts = (states.split(sizes) for states in (query.index_select(0, stacks.query_index), key, value))
+    for shape, *stack in zip(stacks.shapes, *parts, strict=True):
+        q, k, v = (states.unflatten(0, shape).transpose(1, 2) for states in stack)
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=dropout, scale=scale)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, stacks.own_index)
+
+
 def varlen_kernel(
     query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
@@ -110,7 +91,17 @@ def varlen_kernel(
     return output
 
 
-KERNELS: dict[str, Kernel] = {"sdpa": sdpa_kernel, "varlen": varlen_kernel}
+def gpu_kernel(name: str) -> Kernel:
+    if name == "varlen":
+        return checked(varlen_kernel)
+    stacked, by_branch = checked(stacked_kernel), checked(sdpa_kernel)
+
+    def run(
+        query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: Any, window: Any, dropout: Any
+    ) -> Tensor:
+        return (stacked if tree.suits_stacks(window) else by_branch)(query, key, value, tree, scale, window, dropout)
+
+    return run
 
 
 def checked(kernel: Kernel) -> Kernel:
@@ -153,6 +144,7 @@ def tree_attention(
     attention_mask: Tensor | None,
     *,
     token_tree: TreeLayout,
+    tree_kernel: Kernel,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -161,4 +153,4 @@ def tree_attention(
     # Under autocast the rotary embedding can leave queries and keys in fp32.
     query, key, value = (s.squeeze(0).transpose(0, 1).to(value_BHTD.dtype) for s in (query_BHTD, key_BHTD, value_BHTD))
     key, value = token_tree.along_paths(key), token_tree.along_paths(value)
-    return token_tree.kernel(query, key, value, token_tree, scaling, sliding_window, dropout)[None], None
+    return tree_kernel(query, key, value, token_tree, scaling, sliding_window, dropout)[None], None

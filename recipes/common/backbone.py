@@ -14,13 +14,15 @@ from launcher.errors import UserError
 from launcher.training.sharding import shard
 from launcher.training.world import World
 from recipes.common import attention, memory
-from recipes.common.attention import TreeLayout, to_device
-from recipes.common.fast_layers import LastLayerRows, speed_up
+from recipes.common.fast_layers import speed_up
 from recipes.common.loading import BackboneSpec, copy_weights, load_model
+from recipes.common.reading import KEYWORD, Reading, enable_reading
 from recipes.common.settings import TextRunSettings
+from recipes.common.tree_layout import TreeLayout, to_device
 from recipes.common.trees import pack, pad
 
 FINAL_NORMS = ("norm", "ln_f", "final_layer_norm")
+LEAST_LANE_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Backbone(nn.Module):
         self.spec, self.device = spec, device
         self.model: Any = model or load_model(spec, device)
         self.projections = speed_up(self.decoder, spec.dtype)
-        self.last_layer = LastLayerRows(self.layers[-1]) if spec.base.packs else None
+        if spec.base.packs:
+            enable_reading(self.layers)
         self.stock_attention = self.model.config._attn_implementation
         self.pad_to: int | None = None
         self.set_layout(packed=True)
@@ -57,6 +60,11 @@ class Backbone(nn.Module):
         config = self.spec.base.text_config
         return int(getattr(config, "word_embed_proj_dim", config.hidden_size))
 
+    def suits_two_lanes(self, world: World) -> bool:
+        """In a narrow model Python is the limit, and full tuning would keep its large gradients twice."""
+        has_cores = self.device.type == "cpu" and not world.plan.shard and torch.get_num_threads() % 2 == 0
+        return has_cores and self.packed and self.width >= LEAST_LANE_WIDTH and self.spec.tuning != "full"
+
     def train(self, mode: bool = True) -> Self:
         return self
 
@@ -64,9 +72,7 @@ class Backbone(nn.Module):
         self.packed = packed and self.spec.base.packs
         if kernel == "varlen" and (self.device.type != "cuda" or self.spec.precision == "fp32"):
             raise UserError("--model.attention varlen needs a GPU and bf16 or fp16. Use --model.attention sdpa.")
-        self.kernel = attention.KERNELS[kernel]
-        if self.device.type == "cuda":
-            self.kernel = attention.checked(self.kernel)
+        self.kernel = attention.gpu_kernel(kernel) if self.device.type == "cuda" else attention.sdpa_kernel
         if self.spec.base.packs:
             from transformers import AttentionInterface
 
@@ -79,7 +85,7 @@ class Backbone(nn.Module):
         if self.packed:
             tree = pack(texts)
             arrays, paths = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}, tree.paths
-            inputs = {"token_tree": TreeLayout(tree, self.device, self.kernel)}
+            inputs = {"token_tree": TreeLayout(tree, self.device), "tree_kernel": self.kernel}
         else:
             tokens, mask, paths = pad(texts, self.pad_to or max(map(len, texts)))
             arrays, inputs = {"input_ids": tokens, "attention_mask": mask}, {}
@@ -90,23 +96,13 @@ class Backbone(nn.Module):
 
     def forward(self, batch: Batch, layers: Sequence[int] = (), *, logits: bool = False) -> Tensor:
         """[reads, width]; or, given layer numbers, [reads, layers, width] as models cut at those layers would give."""
-        if self.last_layer:
-            self.last_layer.rows = batch.rows
-        states: dict[int, Tensor] = {}
-
-        def capture(layer: int, _module: nn.Module, _inputs: Any, output: Any) -> None:
-            states[layer] = (output[0] if isinstance(output, tuple) else output).flatten(0, -2)[batch.reads]
-
         earlier = [layer for layer in layers if layer < len(self.layers)] if self.spec.base.can_be_cut else []
-        hooks = [self.layers[layer - 1].register_forward_hook(partial(capture, layer)) for layer in earlier]
+        reading = Reading(batch.reads, batch.rows, earlier)
+        inputs = batch.inputs | ({KEYWORD: reading} if self.spec.base.packs else {})
         mixed = self.spec.weight_dtype != self.spec.dtype
-        try:
-            with torch.autocast(self.device.type, self.spec.dtype if mixed else None, enabled=mixed):
-                output = (self.model if logits else self.decoder)(**batch.inputs, use_cache=False)[0]
-        finally:
-            for hook in hooks:
-                hook.remove()
-        final = output.flatten(0, -2)[batch.reads]
+        with torch.autocast(self.device.type, self.spec.dtype if mixed else None, enabled=mixed):
+            output = (self.model if logits else self.decoder)(**inputs, use_cache=False)[0]
+        final, states = output.flatten(0, -2)[batch.reads], reading.states
         if not layers:
             return final
         return torch.stack([self._final_norm(states[layer]) if layer in states else final for layer in layers], 1)
@@ -119,8 +115,6 @@ class Backbone(nn.Module):
     def for_generation(self) -> Any:
         """The model, ready for `generate`. Token by token, expanding weights and adding adapters would dominate."""
         self.set_layout(packed=False)
-        if self.last_layer:
-            self.last_layer.rows = None
         # On a GPU, memory was the reason for quantising.
         if self.device.type == "cpu" or self.spec.quantization == "none":
             for projection in self.projections.values():
@@ -148,8 +142,7 @@ def training_backbone(
     spec: BackboneSpec, settings: TextRunSettings, world: World, max_length: int, start: dict[str, Tensor] | None = None
 ) -> Backbone:
     """A backbone on this rank, laid out, checkpointed and sharded as the settings say. `start` overrides weights."""
-    need = memory.check_fits(spec, world.plan, settings.train.optimizer)
-    world.token_budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, need)]))
+    memory.set_token_budget(spec, world, settings.train)
     torch.manual_seed(settings.seed)
     # Under sharding only the first rank reads the weights, into main memory.
     source = (torch.device("cpu") if world.is_main else None) if world.plan.shard else world.device
@@ -159,6 +152,7 @@ def training_backbone(
     backbone = Backbone(spec, world.device, model)
     backbone.set_layout(packed=settings.data.padding == "none", kernel=settings.model.attention)
     backbone.pad_to = max_length if settings.data.padding == "max_length" else None
+    world.two_lanes = backbone.suits_two_lanes(world) and not settings.train.micro_batch_tokens
     if settings.train.gradient_checkpointing and spec.tuning != "frozen":
         for layer in backbone.layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

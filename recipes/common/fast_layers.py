@@ -1,6 +1,5 @@
 """Leaner forward functions for the frozen modules of a stock model. Parameters and their names stay as they are."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -51,16 +50,19 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, norm: Any) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         inverse = length.square_().div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
-        ctx.norm = norm
-        ctx.save_for_backward(x, inverse)
-        return (x * inverse).to(x.dtype).mul_(norm.weight)
+        unit = (x * inverse).to(x.dtype)
+        # The adapters that follow keep the output anyway. It serves here too, unless the weight has erased a part.
+        ctx.norm, ctx.keeps_output = norm, x.dtype != torch.float16 and bool(norm.weight.all())
+        y = unit.mul_(norm.weight) if ctx.keeps_output else unit * norm.weight
+        ctx.save_for_backward(y if ctx.keeps_output else unit, inverse)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, inverse = ctx.saved_tensors
-        x, grad = x.float(), grad * ctx.norm.weight.float()
-        along_x = torch.linalg.vecdot(grad, x).unsqueeze_(-1).mul_(inverse.square()).div_(x.shape[-1])
-        return grad.addcmul_(x, along_x, value=-1).mul_(inverse), None
+        (kept, inverse), weight = ctx.saved_tensors, ctx.norm.weight.float()
+        unit, grad = kept / weight if ctx.keeps_output else kept.float(), grad * weight
+        along_unit = torch.linalg.vecdot(grad, unit).unsqueeze_(-1).div_(unit.shape[-1])
+        return grad.addcmul_(unit, along_unit, value=-1).mul_(inverse), None
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:
@@ -85,20 +87,3 @@ def speed_up(decoder: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Projecti
             if all(part in projections for part in parts):
                 module.forward = partial(_gated_mlp, [projections[part] for part in parts])
     return projections
-
-
-class LastLayerRows:
-    """After the last layer's keys and values, only the tokens that are read matter. Skips the rest."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self.rows: Tensor | None = None
-        for name, module in layer.named_modules():
-            if name in ("mlp", "self_attn.q_proj", "self_attn.o_proj"):
-                module.forward = partial(self._on_rows, module.forward)
-
-    def _on_rows(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        if self.rows is None:
-            return forward(x)
-        computed = forward(x.flatten(0, -2)[self.rows])
-        output = computed.new_zeros(x.shape[:-1].numel(), computed.shape[-1])
-        return output.index_copy_(0, self.rows, computed).view(*x.shape[:-1], -1)

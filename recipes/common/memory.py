@@ -7,6 +7,7 @@ from launcher.errors import UserError
 from launcher.launch.gpus import USE_CPU
 from launcher.launch.plan import Plan
 from launcher.settings.base import TrainSettings
+from launcher.training.world import World
 from recipes.common.loading import BackboneSpec, empty_model
 
 CPU_PARAMETER_LIMIT = 1.1e9
@@ -78,9 +79,16 @@ def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, need: Nee
     return int(min(max(spare / 2 / _activation_bytes_per_token(spec, train.gradient_checkpointing), 512), 16384))
 
 
+def set_token_budget(spec: BackboneSpec, world: World, train: TrainSettings) -> None:
+    need = check_fits(spec, world.plan, train.optimizer)
+    world.token_budget = min(world.gather([token_budget(spec, world.plan, train, need)]))
+
+
 def show_estimate(spec: BackboneSpec, plan: Plan, train: TrainSettings, dearest_example: int) -> None:
     need = check_fits(spec, plan, train.optimizer)
     tokens = max(token_budget(spec, plan, train, need), dearest_example)
+    if not plan.gpus and not train.micro_batch_tokens:
+        tokens = max(tokens, min(2 * dearest_example, 4 * token_budget(spec, plan, train, need)))  # two lanes
     activations = tokens * _activation_bytes_per_token(spec, train.gradient_checkpointing)
     total = need.weights + need.training + activations
     console.say(

@@ -89,7 +89,7 @@ class FeatureCache:
 
         def compute(indices: np.ndarray) -> Tensor:
             batch = self.examples[indices]
-            return backbone(backbone.collate(batch.texts(), batch.reads()), layers).cpu()
+            return backbone(backbone.collate(batch.texts(), batch.reads()), layers)
 
         if world.local_rank == 0:
             description = f"{self.spec.base.name} on {', '.join(self.examples.source_names[:3])}"

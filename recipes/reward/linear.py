@@ -40,6 +40,7 @@ def cached_features(
         features.fill(layers, backbone)
     if backbone.cache_info().currsize:
         backbone.cache_clear()
+        world.two_lanes = False
         release_memory()
     if seconds := sum(features.seconds for features in caches.values()):
         tokens = sum(features.tokens for features in caches.values())

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from launcher.errors import UserError
 from recipes.common.arrays import offsets
-from recipes.common.attention import to_device
 from recipes.common.rows import plain_name
+from recipes.common.tree_layout import to_device
 from recipes.reward.examples import Examples
 from recipes.reward.records import Kind
 from recipes.reward.settings import LossSettings

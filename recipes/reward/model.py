@@ -15,7 +15,7 @@ from launcher.launch import gpus
 from launcher.launch.plan import Plan
 from launcher.settings.base import Precision, default_cache_dir
 from launcher.training.schedule import micro_batches
-from launcher.training.world import World
+from launcher.training.world import TOKEN_BUDGETS, World
 from recipes.common import memory
 from recipes.common.backbone import Backbone
 from recipes.common.messages import Message
@@ -71,7 +71,7 @@ class RewardModel:
         from recipes.reward.classifier import load_classifier
 
         device, cache_dir = torch.device(device or _default_device()), cache_dir or default_cache_dir()
-        budget = 8192 if device.type == "cuda" else 1024
+        budget = TOKEN_BUDGETS.get(device.type, TOKEN_BUDGETS["cpu"])
         if SavedModel.find(run) is None and not (Path(run) / "summary.json").exists():
             network, rows = load_classifier(str(run), device, precision or "fp32", max_length, cache_dir)
             return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), budget)
@@ -106,6 +106,8 @@ class RewardModel:
         )
         model.world = world
         model.token_budget = world.token_budget = settings.micro_batch_tokens or model.token_budget
+        if isinstance(model.network, HeadOnBackbone) and not settings.micro_batch_tokens:
+            world.two_lanes = model.network.backbone.suits_two_lanes(world)
         return model
 
     def encode(self, texts: Sequence[Text]) -> list[Encoded]:
@@ -121,13 +123,13 @@ class RewardModel:
 
         def compute(chosen: np.ndarray) -> Tensor:
             members = [texts[index] for group in chosen for index in groups[group]]
-            return self.network([text.ids for text in members], [text.reads for text in members]).cpu()
+            return self.network([text.ids for text in members], [text.reads for text in members])
 
         everything = np.arange(len(groups))
         if self.world:
             parts = self.world.map(compute, everything, costs)
         else:
-            parts = [(chosen, compute(chosen)) for chosen in micro_batches(everything, costs, self.token_budget)]
+            parts = [(chosen, compute(chosen).cpu()) for chosen in micro_batches(everything, costs, self.token_budget)]
         results: dict[int, Tensor] = {}
         for chosen, outputs in parts:
             members = [index for group in chosen for index in groups[group]]

@@ -1,7 +1,6 @@
 """The reward recipe's task for the loop: a head on cached features, or on a live backbone."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from launcher import console
 from launcher.training.task import Sums, Task
 from launcher.training.world import World
-from recipes.common.backbone import Backbone
+from recipes.common.backbone import Backbone, Batch
 from recipes.reward.data import Data
 from recipes.reward.examples import Examples
 from recipes.reward.losses import Objective, Targets, credits
@@ -38,7 +37,7 @@ def outputs_in_order(examples: Examples, compute: Callable[[Examples], Tensor], 
     """[reads, attributes] on the CPU, for examples in their stored order, with the work divided between ranks."""
     costs = examples.column("cost")
     with console.Bar(title, int(costs.sum())) as bar:
-        parts = world.map(lambda indices: compute(examples[indices]).cpu(), np.arange(len(examples)), costs, bar)
+        parts = world.map(lambda indices: compute(examples[indices]), np.arange(len(examples)), costs, bar)
     rows = examples[np.concatenate([indices for indices, _ in parts])].read_rows
     return torch.cat([outputs for _, outputs in parts])[np.argsort(rows)]
 
@@ -61,19 +60,27 @@ class RewardTask(Task):
             self.costs, self.unit = np.ones(len(data.train), np.int64), "rows"
         self.latest: Judgement | None = None
 
-    def _outputs(self, examples: Examples) -> Tensor:
+    def _inputs(self, examples: Examples) -> Batch | Tensor:
         if isinstance(self.source, Backbone):
-            return self.head(self.source(self.source.collate(examples.texts(), examples.reads())))
-        return self.head(self.source[examples.arrays.key][examples.read_rows].to(self.world.device))
+            return self.source.collate(examples.texts(), examples.reads())
+        return self.source[examples.arrays.key][examples.read_rows].to(self.world.device)
 
-    def collate(self, indices: np.ndarray) -> Any:
-        return self.data.train[indices]
+    def _forward(self, inputs: Batch | Tensor) -> Tensor:
+        return self.head(self.source(inputs) if isinstance(self.source, Backbone) else inputs)
 
-    def loss(self, batch: Examples) -> Sums:
-        outputs, targets = self._outputs(batch), Targets.of(batch, self.world.device)
+    def _outputs(self, examples: Examples) -> Tensor:
+        return self._forward(self._inputs(examples))
+
+    def collate(self, indices: np.ndarray) -> tuple[Batch | Tensor, Targets, int]:
+        examples = self.data.train[indices]
+        return self._inputs(examples), Targets.of(examples, self.world.device), len(examples)
+
+    def loss(self, batch: tuple[Batch | Tensor, Targets, int]) -> Sums:
+        inputs, targets, count = batch
+        outputs = self._forward(inputs)
         right, judged = credits(self.objective.rewards(outputs.detach()), targets)
         return {
-            "loss": (self.objective.losses(outputs, targets).sum(), len(batch)),
+            "loss": (self.objective.losses(outputs, targets).sum(), count),
             "accuracy": (right.sum(), judged.sum()),
         }
 

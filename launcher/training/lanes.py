@@ -1,0 +1,58 @@
+"""Two forward passes at once on a CPU, each on half of the cores.
+
+Cores that share every operation wait for each other at its end, and idle while Python runs. Two lanes do neither.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from launcher.training.schedule import balance
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_IMBALANCE = 1.15  # beyond it, one lane idles for longer than lanes save
+
+
+def divide(indices: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The examples that run first with all cores, and those of the two lanes."""
+    ordered = indices[np.argsort(-costs[indices], kind="stable")]
+    # Two very long examples at once would double the peak of memory.
+    for alone in range(int((costs[ordered] > 2 * budget).sum()), len(ordered)):
+        first, second = balance(ordered[alone:], costs, 2)
+        lighter, heavier = sorted(costs[lane].sum() for lane in (first, second))
+        if heavier <= lighter * MOST_IMBALANCE:
+            return ordered[:alone], first, second[::-1]  # one lane's dearest examples meet the other's cheapest
+    return ordered, ordered[:0], ordered[:0]
+
+
+@cache
+def _helper() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "lane")
+
+
+def side_by_side(work: Callable[[T], R], first: Sequence[T], second: Sequence[T]) -> list[R]:
+    """The results for `first`, then for `second`. An error in either lane ends both."""
+    threads, grad_enabled, failed = torch.get_num_threads(), torch.is_grad_enabled(), threading.Event()
+
+    def lane(items: Sequence[T]) -> list[R]:
+        torch.set_num_threads(max(threads // 2, 1))
+        try:
+            with torch.set_grad_enabled(grad_enabled):
+                return [work(item) for item in items if not failed.is_set()]
+        except BaseException:
+            failed.set()
+            raise
+
+    other = _helper().submit(lane, second)
+    try:
+        results = lane(first)
+    finally:
+        other.exception()  # waits
+        torch.set_num_threads(threads)
+    return results + other.result()

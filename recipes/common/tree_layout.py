@@ -1,0 +1,70 @@
+"""What the attention kernels need to know of a token tree, on the device."""
+
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recipes.common.trees import Tree
+
+STACK_LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Stacks(NamedTuple):
+    """Every branch's whole path, padded on the right, with paths of like length stacked."""
+
+    shapes: list[tuple[int, int]]  # paths and length
+    query_index: Tensor  # into the row
+    key_index: Tensor  # into the keys along paths
+    own_index: Tensor  # for each token of the row, its place in its own branch's path
+
+
+class TreeLayout:
+    """A tree's indices and masks on the device, built once and shared by all layers."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.tree, self.device = tree, device
+        self.query_lengths, self.key_lengths = tree.branch_lengths, [len(path) for path in tree.branch_paths]
+        shares = self.query_lengths != self.key_lengths
+        self.key_index = to_device(np.concatenate(tree.branch_paths), device) if shares else None
+        self.masks: dict[tuple[int, int, int | None], Tensor] = {}
+
+    def along_paths(self, states_THD: Tensor) -> Tensor:
+        return states_THD if self.key_index is None else states_THD.index_select(0, self.key_index)
+
+    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (queries, keys, window) not in self.masks:
+            key_positions = torch.arange(keys, device=self.device)
+            behind = key_positions[keys - queries :, None] - key_positions
+            hidden = (behind < 0) | (behind >= (window or keys))
+            self.masks[queries, keys, window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self.masks[queries, keys, window]
+
+    @cached_property
+    def offsets(self) -> list[Tensor]:
+        sums = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (self.query_lengths, self.key_lengths))
+        return [to_device(offsets, self.device) for offsets in sums]
+
+    def suits_stacks(self, window: int | None) -> bool:
+        return len(self.key_lengths) > 2 and max(self.key_lengths) <= min(STACK_LENGTHS[-1], window or np.inf)
+
+    @cached_property
+    def stacks(self) -> Stacks:
+        keys, own = np.array(self.key_lengths), np.array(self.query_lengths)
+        padded = np.array(STACK_LENGTHS)[np.searchsorted(STACK_LENGTHS, keys)]
+        order, key_starts = np.argsort(padded, kind="stable"), keys.cumsum() - keys
+        # Padding repeats the last token. Causal attention hides it from the real ones.
+        key_index = np.concatenate([key_starts[b] + np.minimum(np.arange(padded[b]), keys[b] - 1) for b in order])
+        ends = (padded[order].cumsum() - padded[order])[order.argsort()] + keys
+        own_index = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, own, strict=True)])
+        indices = np.concatenate(self.tree.branch_paths)[key_index], key_index, own_index
+        shapes = [(count, length) for length, count in sorted(Counter(padded.tolist()).items())]
+        return Stacks(shapes, *(to_device(index, self.device) for index in indices))
