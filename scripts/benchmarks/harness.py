@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,11 +77,16 @@ class Bench:
         work = metrics.get("speed/train_seconds", 0) + metrics.get("speed/feature_seconds", 0)
         return Timing(work, seconds, metrics["memory/peak_gib"] if self.plan.gpus else peak, summary | {"run": run})
 
-    def peer(self, function: str, **options: Any) -> Timing:
+    def command(self, *arguments: object) -> Timing:
+        """One of our commands that makes no run, with an empty cache."""
+        seconds, peak, _ = self.measure(*arguments, "--precision", self.precision, "--cache_dir", self.new_folder())
+        return Timing(seconds, seconds, peak, {})
+
+    def peer(self, function: str, launcher: Sequence[object] = (), **options: Any) -> Timing:
         options = {"model": self.model, "precision": self.precision, "folder": str(self.new_folder())} | options
-        seconds, peak, output = self.measure(HERE / "peers.py", function, json.dumps(options, default=str))
+        seconds, peak, output = self.measure(*launcher, HERE / "peers.py", function, json.dumps(options, default=str))
         result = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
-        return Timing(result["seconds"], seconds, result.get("gpu_gib") or peak, result)
+        return Timing(result.get("seconds", seconds), seconds, result.get("gpu_gib") or peak, result)
 
     def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
         """The peer's fastest settings, tried on a small part of the data."""

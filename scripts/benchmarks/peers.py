@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from datasets import Dataset
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ON_GPU = torch.cuda.is_available()
@@ -35,7 +35,8 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
         "bf16": ON_GPU and options["precision"] == "bf16",
         "fp16": ON_GPU and options["precision"] == "fp16",
         "use_cpu": not ON_GPU,
-        "save_strategy": "no",
+        "save_strategy": "steps" if "save_every" in options else "no",
+        "save_steps": options.get("save_every", 0),
         "report_to": "none",
         "disable_tqdm": True,
     }
@@ -44,14 +45,18 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
 def load(auto_class: Any, options: dict[str, Any], **extra: Any) -> Any:
     if options.get("quantization") == "8bit":
         extra["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    if options.get("quantization") == "4bit":
+        extra["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[options["precision"]]
+        )
     return auto_class.from_pretrained(options["model"], dtype=DTYPES[options["precision"]], **extra)
 
 
-def timed(trainer: Any) -> dict[str, float]:
-    return {"seconds": trainer.train().metrics["train_runtime"]}
+def timed(trainer: Any, checkpoint: str | None = None) -> dict[str, float]:
+    return {"seconds": trainer.train(checkpoint).metrics["train_runtime"]}
 
 
-def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
+def build_reward_trainer(options: dict[str, Any]) -> Any:
     from trl import RewardConfig, RewardTrainer
 
     model = load(transformers.AutoModelForSequenceClassification, options, num_labels=1)
@@ -63,7 +68,7 @@ def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
     # The rows hold the end token after every answer, and the classifier pools by the pad token.
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
     model.config.pad_token_id = options["pad_id"]
-    trainer = RewardTrainer(
+    return RewardTrainer(
         model,
         RewardConfig(max_length=None, per_device_eval_batch_size=1, **arguments(options)),
         train_dataset=read(options["data"], options.get("rows")),
@@ -71,11 +76,50 @@ def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
         processing_class=tokenizer,
         peft_config=lora("SEQ_CLS") if options["head"] == "lora" else None,
     )
-    result = timed(trainer)
+
+
+def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
+    trainer = build_reward_trainer(options)
+    result = timed(trainer, options.get("checkpoint"))
     if "validation" in options:
         trainer.evaluate()
         result["accuracy"] = trainer.state.log_history[-1]["eval_accuracy"]
     return result
+
+
+def prepare_pairs(options: dict[str, Any]) -> None:
+    build_reward_trainer(options)
+
+
+def evaluate_pairs(options: dict[str, Any]) -> None:
+    trainer = build_reward_trainer(options)
+    trainer.evaluate(trainer.train_dataset)
+
+
+def prepare_text(options: dict[str, Any]) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"])
+    lines = Dataset.from_text(options["data"], cache_dir=options["folder"], keep_linebreaks=True)
+    lines.map(lambda rows: tokenizer(rows["text"]), batched=True, remove_columns="text")
+
+
+def merged(options: dict[str, Any]) -> Any:
+    return PeftModel.from_pretrained(
+        load(transformers.AutoModelForCausalLM, options), options["adapter"]
+    ).merge_and_unload()
+
+
+def export(options: dict[str, Any]) -> None:
+    merged(options).save_pretrained(options["folder"])
+    transformers.AutoTokenizer.from_pretrained(options["model"]).save_pretrained(options["folder"])
+
+
+def generate(options: dict[str, Any]) -> None:
+    model, tokenizer = (
+        merged(options).to("cuda" if ON_GPU else "cpu"),
+        transformers.AutoTokenizer.from_pretrained(options["model"]),
+    )
+    inputs = tokenizer(tokenizer.eos_token + options["prompt"], return_tensors="pt").to(model.device)
+    model.generate(**inputs, max_new_tokens=options["tokens"], streamer=transformers.TextStreamer(tokenizer))
 
 
 def trainer(options: dict[str, Any]) -> dict[str, Any]:
@@ -105,5 +149,5 @@ def pipeline(options: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    outcome = globals()[sys.argv[1]](json.loads(sys.argv[2]))
+    outcome = globals()[sys.argv[1]](json.loads(sys.argv[2])) or {}
     print("RESULT", json.dumps(outcome | {"gpu_gib": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None}))

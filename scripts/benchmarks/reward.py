@@ -82,6 +82,6 @@ if __name__ == "__main__":
         "--cases", nargs="+", default=["lora", "linear", "linear3"], choices=["lora", "linear", "linear3"]
     )
     flags.add_argument("--micro_batches", nargs="+", type=int, default=[1, 2, 4], help="to try for TRL")
-    flags.add_argument("--quantization", default="none", choices=["none", "8bit"])
+    flags.add_argument("--quantization", default="none", choices=["none", "8bit", "4bit"])
     given = flags.parse_args()
     run(Bench(given), given.data, given.rows, given.cases, given.micro_batches, given.quantization)
