@@ -118,7 +118,7 @@ def test_chat_data_trains_on_answers_only(targets_of, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "gemma2"])
 def test_loss_and_gradients_equal_the_plain_forward_pass(kind, tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 1)
+    monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 1)
     sources = find_text([str(SAMPLE)], "train")
     corpus = read_corpus(sources, "train", DocumentSettings(document="paragraph"), ENCODER, tmp_path)
     blocks = whole_blocks(corpus, 50, 0)[:6]

@@ -182,6 +182,13 @@ def test_the_loop_equals_a_plain_torch_loop(tmp_path):
     torch.testing.assert_close(task.model.weight, plain.model.weight)
 
 
+def test_a_random_collator_gives_the_same_batches_when_it_runs_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(Line, "collate", lambda self, indices: self.x[indices] + torch.randn(3))
+    ahead = fit_line(tmp_path / "ahead")[0].model.weight
+    monkeypatch.setattr(loop.Loop, "ahead", property(lambda _: None, lambda *_: None), raising=False)  # as on resuming
+    assert torch.equal(fit_line(tmp_path / "not")[0].model.weight, ahead)
+
+
 def test_running_out_of_memory_retries_with_the_same_result(tmp_path):
     torch.testing.assert_close(
         fit_line(tmp_path / "tight", memory=25)[0].model.weight, fit_line(tmp_path / "roomy")[0].model.weight

@@ -25,11 +25,10 @@ ENVIRONMENT_DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "WANDB_ERROR_REPORTING": "false",
     # Keep freed activations in the heap, since mapping them afresh costs a page fault per 4 KiB. Without its caches of
-    # small blocks, glibc can merge the scraps around torch's aligned ones, and the heap stays a fifth smaller. In one
-    # arena, each lane reuses what the other has freed.
+    # small blocks, glibc can merge the scraps around torch's aligned ones, and the heap stays a fifth smaller.
     "GLIBC_TUNABLES": ":".join(
         f"glibc.malloc.{setting}"
-        for setting in f"mmap_threshold={2**25} trim_threshold={2**28} tcache_count=0 mxfast=0 arena_max=1".split()
+        for setting in f"mmap_threshold={2**25} trim_threshold={2**28} tcache_count=0 mxfast=0".split()
     ),
 }
 

@@ -29,7 +29,6 @@ def run_job(job: Job, plan: Plan, store: Path) -> None:
     settings = command.settings.model_validate(job.settings)
     world = World(plan, plan.precision(settings.precision), store, dry=job.settings.get("dry_run", False))
     target = pkgutil.resolve_name(command.target) if isinstance(command.target, str) else command.target
-    gc.enable()
     target(settings, world)
     if plan.machines > 1:
         world.gather([None])  # a machine that left early would be taken for dead
@@ -66,7 +65,7 @@ def _redirect_output(log: Path) -> None:
 def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the launcher, even after kill -9
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gc.disable()  # collecting while torch is imported only costs time
+    gc.set_threshold(2000, 10, 1000)  # full collections during the imports of torch and transformers take a second
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
     plan, store = connection.recv()

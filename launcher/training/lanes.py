@@ -12,8 +12,6 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from launcher.training.schedule import balance
-
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_IMBALANCE = 1.15  # beyond it, one lane idles for longer than lanes save
@@ -24,10 +22,15 @@ def divide(indices: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndar
     ordered = indices[np.argsort(-costs[indices], kind="stable")]
     # Two very long examples at once would double the peak of memory.
     for alone in range(int((costs[ordered] > 2 * budget).sum()), len(ordered)):
-        first, second = balance(ordered[alone:], costs, 2)
-        lighter, heavier = sorted(costs[lane].sum() for lane in (first, second))
-        if heavier <= lighter * MOST_IMBALANCE:
-            return ordered[:alone], first, second[::-1]  # one lane's dearest examples meet the other's cheapest
+        # Each thread's heap keeps its own peak, so the first lane takes all the dear examples that it can.
+        rest, loads = ordered[alone:], [0, 0]
+        half, in_second = costs[rest].sum() / 2, np.zeros(len(rest), bool)
+        for position, cost in enumerate(costs[rest].tolist()):
+            lane = int(loads[0] + cost > half and loads[1] < loads[0] + cost / 2)
+            in_second[position] = lane
+            loads[lane] += cost
+        if max(loads) <= min(loads) * MOST_IMBALANCE:
+            return ordered[:alone], rest[~in_second], rest[in_second]
     return ordered, ordered[:0], ordered[:0]
 
 

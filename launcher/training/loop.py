@@ -155,8 +155,12 @@ class Loop:
         return row, stop_votes > 0, save_votes > 0
 
     def _seed(self, step: int, *purpose: int) -> None:
-        seed = np.random.SeedSequence([self.run.settings.seed, step, self.world.rank, *purpose])
-        torch.manual_seed(int(seed.generate_state(1)[0]))
+        sequence = np.random.SeedSequence([self.run.settings.seed, step, self.world.rank, *purpose])
+        seed = int(sequence.generate_state(1)[0])
+        # torch.manual_seed records a stack trace for each idle backend, which takes as long as a linear head's step.
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def _prepare(self, step: int) -> Prepared:
         passes = self.world.passes(self.schedule.batch(step), self.task.costs)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recipes.common.projection import product_dtype
 
-LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**23, 2**27
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -21,7 +21,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight_VH) if ctx.needs_input_grad[1] else None
         total = hidden.new_zeros((), dtype=torch.float32)
-        chunks = math.ceil(len(hidden) / max(64, LOGITS_PER_CHUNK[hidden.device.type] // len(weight)))
+        logits_per_chunk = CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
+        chunks = math.ceil(len(hidden) / max(64, logits_per_chunk // len(weight)))
         rows = math.ceil(len(hidden) / chunks)  # equal ones, since even a tiny chunk reads the whole matrix
         for start in range(0, len(hidden), rows):
             part, targets = hidden[start : start + rows], targets_T[start : start + rows, None]

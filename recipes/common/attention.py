@@ -30,7 +30,7 @@ def _pieces(query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout) -> Iter
     branches = (query.split(tree.query_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths))
     for q, k, v in zip(*branches, strict=True):
         # The CPU kernel skips masked keys only 512 at a time, so a shorter branch is faster in pieces.
-        if query.is_cuda or len(q) <= 2 * CPU_QUERIES or len(k) > CPU_KEYS:
+        if not query.is_cpu or len(q) <= 2 * CPU_QUERIES or len(k) > CPU_KEYS:
             yield q, k, v
             continue
         seen = len(k) - len(q)
@@ -43,7 +43,7 @@ def sdpa_kernel(
     query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
     """One SDPA call per branch, so nothing is spent on tokens of other texts."""
-    if query.is_cuda:  # the fused kernel that takes masks does not take grouped heads
+    if not query.is_cpu:  # the fused kernel that takes masks does not take grouped heads
         key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
     outputs = []

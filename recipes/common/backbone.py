@@ -16,6 +16,7 @@ from launcher.training.world import World
 from recipes.common import attention, memory
 from recipes.common.fast_layers import speed_up
 from recipes.common.loading import BackboneSpec, copy_weights, load_model
+from recipes.common.projection import Projection
 from recipes.common.reading import KEYWORD, Reading, enable_reading
 from recipes.common.settings import TextRunSettings
 from recipes.common.tree_layout import TreeLayout, to_device
@@ -112,13 +113,19 @@ class Backbone(nn.Module):
         return next(getattr(owner, name) for name in FINAL_NORMS if hasattr(owner, name))(states)
 
     @torch.no_grad()
+    def merge_adapter(self) -> None:
+        for projection in self.projections.values():
+            projection.merge()
+
     def for_generation(self) -> Any:
         """The model, ready for `generate`. Token by token, expanding weights and adding adapters would dominate."""
         self.set_layout(packed=False)
         # On a GPU, memory was the reason for quantising.
         if self.device.type == "cpu" or self.spec.quantization == "none":
-            for projection in self.projections.values():
-                projection.merge()
+            self.merge_adapter()
+        head = self.model.get_output_embeddings()
+        if Projection.covers(head) and head.weight.dtype == self.spec.dtype:
+            head.forward = Projection(head, self.spec.dtype)
         return self.model
 
     def merged_state(self, dtype: torch.dtype) -> dict[str, Tensor]:

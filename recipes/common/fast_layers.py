@@ -66,7 +66,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon) if x.is_cuda else _RmsNorm.apply(x, norm)
+    return _RmsNorm.apply(x, norm) if x.is_cpu else F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 
 
 def speed_up(decoder: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Projection]:

@@ -4,6 +4,7 @@ Quantised weights are expanded for each product, forward and backward, and activ
 text's result does not depend on its batch mates, as it does with bitsandbytes' own 8-bit product.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,15 @@ def product_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
     """A CPU without half-precision instructions gets the same sums many times faster in fp32."""
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     return torch.float32 if name and device_type == "cpu" and not cpu_multiplies(name) else dtype
+
+
+def _linear(x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None) -> Tensor:
+    """For one token, as in generation, the CPU's library may use a single core. In blocks it uses them all."""
+    if len(x_TI) != 1 or not (x_TI.is_cpu and x_TI.dtype == torch.float32 and weight_OI.is_contiguous()):
+        return nn.functional.linear(x_TI, weight_OI, bias)
+    blocks = math.gcd(len(weight_OI), torch.get_num_threads())
+    y_TO = torch.bmm(weight_OI.unflatten(0, (blocks, -1)), x_TI.T.expand(blocks, -1, 1)).view(1, -1)
+    return y_TO if bias is None else y_TO.add_(bias)
 
 
 class Projection:
@@ -66,15 +76,17 @@ class Projection:
 
     def merge(self) -> None:
         """From now on, use one plain matrix."""
-        if self.adapter or self.base.weight.dtype != self.dtype:
+        if self.base.weight.dtype != self.dtype:  # quantised
             self.base.weight = nn.Parameter(self.merged_weight().to(self.dtype), requires_grad=False)
-            self.adapter, self.transposed = None, False
+        elif self.adapter:
+            self.weight().copy_(self.merged_weight())
+        self.adapter = None
 
     def forward(self, x_TI: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the adapter's low-rank activations, which `backward` needs."""
         dtype = product_dtype(self.dtype, x_TI.device.type)
         x_TI, bias, low_TR = x_TI.to(dtype), self.base.bias, None
-        y_TO = nn.functional.linear(x_TI, self.weight().to(dtype), None if bias is None else bias.to(dtype))
+        y_TO = _linear(x_TI, self.weight().to(dtype), None if bias is None else bias.to(dtype))
         if self.adapter:
             a, b = self.lora()
             low_TR = x_TI @ a.to(dtype).T

@@ -113,7 +113,10 @@ class SavedModel:
         if different := trained ^ set(weights):
             raise UserError(f"{self.folder} does not match its base model at {min(different)}. Restore the folder.")
         copy_weights(model, weights)
-        return Backbone(spec, device, model).requires_grad_(False)
+        backbone = Backbone(spec, device, model).requires_grad_(False)
+        if spec.precision == "fp32" and spec.quantization == "none":  # half precision would round the adapter away
+            backbone.merge_adapter()
+        return backbone
 
 
 def starting_point(settings: TextRunSettings, recipe: str, tuning: str) -> tuple[BaseModel, Encoder, SavedModel | None]:

@@ -15,7 +15,7 @@ STACK_LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024)
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Stacks(NamedTuple):
