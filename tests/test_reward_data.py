@@ -135,6 +135,17 @@ def test_xlsx_parquet_and_data_sets(load, tmp_path):
         assert content(load(tmp_path / name)) == EXPECTED, name
 
 
+def test_text_that_a_script_saved_as_a_formula_is_not_read_as_empty(load, tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in (["prompt", "chosen", "rejected"], ["How do I add A1 and A2?", "=A1+A2", "No idea."]):
+        book.active.append(row)
+    book.save(tmp_path / "book.xlsx")
+    with pytest.raises(UserError, match="B2 .* formula with no stored result"):
+        load(tmp_path / "book.xlsx")
+
+
 def test_bare_json_values_are_answers_as_spelled(load, tmp_path):
     (tmp_path / "a.jsonl").write_text(
         '{"prompt": "q", "chosen": 1.50, "rejected": true}\n{"prompt": "q", "chosen": 42, "rejected": ""}'
@@ -175,6 +186,8 @@ def test_a_broken_row_is_named_or_listed(load, tmp_path, line, cause):
         ("a.csv", b'prompt,response,score\nq,a,"1,234"\n', "thousands or decimals"),
         ("a.csv", b"prompt,chosen,rejected\nq,a,b,c\n", "line 2: it has 4 cells"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "cut off"),
+        ("a.tsv", b'prompt\tchosen\trejected\nq\ta\t"b\nr\tc\t5"\n', "line 2: a quote joins 2 lines"),
+        ("a.csv", b"prompt,response,score\nq,a,1\nr,b,2\nTotal,,3\n", "line 4: .*totals"),
         ("a.jsonl", b"", "no row"),
         ("a.csv", b"question,good,bad\nq,a,b\n", "question, good, bad.*--data.columns"),
         ("a.xlsx", b"no zip", "not an xlsx"),

@@ -3,6 +3,7 @@
 import csv
 import datetime
 import itertools
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -14,6 +15,7 @@ from recipes.common.json_rows import too_long
 from recipes.common.rows import Row, plain_name
 
 HEADER_SEARCH_ROWS = 30
+TOTALS, FIGURE = re.compile(r"(grand )?totals?:?", re.IGNORECASE), re.compile(r"-?[\d.,]+")
 Known = Callable[[str], bool]
 Cells = tuple[int, Sequence[Any]]  # the line, and its cells
 
@@ -21,6 +23,11 @@ Cells = tuple[int, Sequence[Any]]  # the line, and its cells
 def _header_strength(cells: Sequence[Any], known: Known) -> tuple[int, int]:
     names = [plain_name(cell) for cell in cells if isinstance(cell, str) and cell.strip()]
     return sum(map(known, set(names))), len(names)
+
+
+def _is_totals(cells: Sequence[Any]) -> bool:
+    label, *others = (text for cell in cells if (text := str(cell).strip()))
+    return bool(TOTALS.fullmatch(label) and others and all(map(FIGURE.fullmatch, others)))
 
 
 def _rows_under_header(lines: Iterable[Cells], name: str, known: Known, limit: int) -> Iterator[Row]:
@@ -44,6 +51,8 @@ def _rows_under_header(lines: Iterable[Cells], name: str, known: Known, limit: i
             yield Row(name, line, problem=problem)
         elif sum(len(str(cell)) for cell in cells) > limit:
             yield Row(name, line, problem=too_long(limit))
+        elif _is_totals(cells):
+            yield Row(name, line, problem="it looks like a row of totals, not like data; delete it")
         elif [str(cell).strip() for cell in cells] != header:  # exports joined end to end repeat it
             yield Row(name, line, {column: cell for column, cell in zip(header, cells, strict=False) if column})
 
@@ -64,6 +73,10 @@ def csv_rows(file: IO[str], name: str, known: Known, limit: int) -> Iterator[Row
         line = 1
         try:
             for cells in reader:
+                # Many tools write tabs with no quoting, so two stray quotes can swallow the rows between them.
+                tabs = [part.count("\t") for part in "\t".join(cells).split("\n")] if delimiter == "\t" else []
+                if len(tabs) > 1 and set(tabs) == {header.count("\t")} != {0}:
+                    raise csv.Error(f"a quote joins {len(tabs)} lines that each look like a whole row")
                 yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -75,7 +88,14 @@ def csv_rows(file: IO[str], name: str, known: Known, limit: int) -> Iterator[Row
     yield from _rows_under_header(lines(), name, known, limit)
 
 
-def _cell(value: Any) -> Any:
+def _cell(stored: Any, written: Any) -> Any:
+    """One cell as its last result, and as it was entered."""
+    value = stored.value
+    if value is None and written.data_type == "f" and stored.data_type != "str":
+        raise UserError(
+            f"Cell {written.coordinate} of the sheet {written.parent.title} holds a formula with no stored result. "
+            "Open and save the workbook in a spreadsheet program; if it is text that begins with =, save as CSV."
+        )
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
@@ -88,21 +108,25 @@ def xlsx_rows(path: Path, known: Known, limit: int) -> Iterator[Row]:
     import openpyxl
 
     try:
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            yield from _sheet_rows(book, path, known, limit)
+        with (
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+            closing(openpyxl.load_workbook(path, read_only=True)) as formulas,
+        ):
+            yield from _sheet_rows(book, formulas, path, known, limit)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:  # XML errors are SyntaxErrors
         raise UserError(f"{path} is not an xlsx workbook, or is damaged ({error}). Save it again.") from error
 
 
-def _sheet_rows(book: Any, path: Path, known: Known, limit: int) -> Iterator[Row]:
+def _sheet_rows(book: Any, formulas: Any, path: Path, known: Known, limit: int) -> Iterator[Row]:
     widths = {}
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some writers state a wrong size, which would hide rows
         early = list(sheet.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True))
         widths[sheet] = max(map(len, early), default=0), any(_header_strength(cells, known)[0] for cells in early)
     for sheet in [sheet for sheet, (_, has_known) in widths.items() if has_known] or book.worksheets[:1]:
+        formulas[sheet.title].reset_dimensions()
         lines = (
-            (line, [*map(_cell, cells), *[""] * (widths[sheet][0] - len(cells))])
-            for line, cells in enumerate(sheet.iter_rows(values_only=True), 1)
+            (line, [*map(_cell, cells, written), *[""] * (widths[sheet][0] - len(cells))])
+            for line, (cells, written) in enumerate(zip(sheet.rows, formulas[sheet.title].rows, strict=True), 1)
         )
         yield from _rows_under_header(lines, f"{path} [{sheet.title}]", known, limit)
