@@ -29,4 +29,5 @@ if __name__ == "__main__":
     settings = ["--data.max_length", length, "--train.epochs", 1, "--train.batch_size", BATCH_SIZE]
     ours = bench.ours("recipes.causal_lm", "--data.train", text, *settings)
     for peer in ("trainer", "sft_trainer"):
-        compare(f"{peer} at {best}, {len(starts)} blocks", len(ids), "tokens", ours, bench.peer(peer, **shared, **best))
+        for way, timing in bench.peer_ways(peer, **shared, **best):
+            compare(f"{peer} as {way} at {best}, {len(starts)} blocks", len(ids), "tokens", ours, timing)

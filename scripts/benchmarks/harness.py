@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +87,16 @@ class Bench:
         seconds, peak, output = self.measure(*launcher, HERE / "peers.py", function, json.dumps(options, default=str))
         result = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
         return Timing(result.get("seconds", seconds), seconds, result.get("gpu_gib") or peak, result)
+
+    def peer_ways(self, function: str, **options: Any) -> Iterator[tuple[str, Timing]]:
+        """The peer as one process and, on a CPU, as two ranks with half of the cores each, like our lanes."""
+        yield "one process", self.peer(function, **options)
+        if not self.plan.gpus and self.plan.cores > 1:
+            alone, threads = self.environment, str(self.plan.cores // 2)
+            self.environment = alone | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": threads}
+            timing = self.peer(function, ["-m", "torch.distributed.run", "--nproc_per_node", 2], **options)
+            self.environment = alone
+            yield "two ranks", timing
 
     def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
         """The peer's fastest settings, tried on a small part of the data."""

@@ -1,6 +1,7 @@
 """The peers, as their users would run them: python peers.py FUNCTION OPTIONS_JSON"""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -28,7 +29,8 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
     return {
         "output_dir": options["folder"],
         "per_device_train_batch_size": micro,
-        "gradient_accumulation_steps": options["batch_size"] // micro,
+        "gradient_accumulation_steps": options["batch_size"] // micro // int(os.environ.get("WORLD_SIZE", 1)),
+        "ddp_find_unused_parameters": False,
         "gradient_checkpointing": options.get("checkpointing", False),
         "num_train_epochs": options.get("epochs", 1),
         # On the CPU, half-precision weights without autocast are the faster way.
@@ -150,4 +152,7 @@ def pipeline(options: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     outcome = globals()[sys.argv[1]](json.loads(sys.argv[2])) or {}
-    print("RESULT", json.dumps(outcome | {"gpu_gib": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None}))
+    if os.environ.get("RANK", "0") == "0":
+        print(
+            "RESULT", json.dumps(outcome | {"gpu_gib": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None})
+        )

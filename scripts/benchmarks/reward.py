@@ -63,14 +63,9 @@ def run(
         results[case] = bench.ours(
             "recipes.reward", *our_flags(data, rows), *flags, "--model.quantization", quantization
         )
-        peer = bench.peer("reward_trainer", **shared, **best[head], head=head, epochs=epochs)
-        compare(
-            f"{head}, {epochs} epoch(s), {pairs} pairs, TRL at {best[head]}",
-            pairs * epochs,
-            "pairs",
-            results[case],
-            peer,
-        )
+        for way, peer in bench.peer_ways("reward_trainer", **shared, **best[head], head=head, epochs=epochs):
+            title = f"{head}, {epochs} epoch(s), {pairs} pairs, TRL as {way} at {best[head]}"
+            compare(title, pairs * epochs, "pairs", results[case], peer)
     return results
 
 
