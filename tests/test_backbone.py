@@ -140,6 +140,13 @@ def test_stacked_attention_equals_one_call_per_branch(shapes):
     assert error(attention.stacked_kernel(*arguments), attention.sdpa_kernel(*arguments)) < 1e-5
 
 
+def test_many_answers_to_one_long_prompt_are_not_stacked():
+    def layout(answers):
+        return TreeLayout(pack([np.r_[np.arange(900), np.full(10, n)] for n in range(answers)]), CPU)
+
+    assert layout(3).suits_stacks(None) and not layout(3).suits_stacks(512) and not layout(64).suits_stacks(None)
+
+
 def test_a_norm_weight_of_zero_keeps_the_plain_gradient(llama):
     ours, plain = backbone_of(llama).decoder.norm, AutoModel.from_pretrained(llama).norm
     ours.weight.data[3] = plain.weight.data[3] = 0

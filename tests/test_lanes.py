@@ -61,6 +61,13 @@ def test_two_lanes_equal_one_and_repeat_exactly(program, flags, llama, pairs, tm
     assert_same_weights(tmp_path / "one", tmp_path / "two", 2e-3)
 
 
+def test_both_lanes_keep_the_callers_autocast_and_no_grad(two_cores):
+    weight = torch.ones(2, 2, requires_grad=True)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        products = lanes.side_by_side(lambda _: weight @ weight, [0], [1])
+    assert [(product.dtype, product.requires_grad) for product in products] == [(torch.bfloat16, False)] * 2
+
+
 @pytest.mark.parametrize("guilty", [0, 1])
 def test_an_error_in_either_lane_ends_both(guilty, two_cores):
     done = []

@@ -33,6 +33,7 @@ from helpers import (
 from launcher import run_folder
 from launcher.errors import Stop, UserError
 from launcher.training.run import AlreadyFinished
+from recipes.common import memory
 
 LORA = ["--model.head", "lora", "--train.max_steps", 8, "--train.batch_size", 6, "--train.eval_every", 3]
 KEEP_ALL = ["--train.save_every", 2, "--train.keep_checkpoints", 9]
@@ -160,6 +161,15 @@ def test_a_signal_saves_and_wandb_continues_the_same_run(number, base, tmp_path)
     first, second = wandb_runs(run)
     assert first["id"] == second["id"]
     assert [row["step"] for row in first["history"] + second["history"]] == list(range(1, 31))
+
+
+@pytest.mark.parametrize(("program", "flags"), [(REWARD, []), (CAUSAL, ["--data.columns", "text=prompt"])])
+def test_a_refused_overwrite_keeps_the_earlier_run(program, flags, base, tmp_path, monkeypatch):
+    train(program, tmp_path / "run", *base, *flags)
+    monkeypatch.setattr(memory, "CPU_PARAMETER_LIMIT", 1)
+    with pytest.raises(UserError, match="very slow"):
+        train(program, tmp_path / "run", *base, *flags, "--overwrite", "--cache_dir", tmp_path / "cache")
+    assert summary(tmp_path / "run")["status"] == "finished" and (tmp_path / "run/model").is_dir()
 
 
 def test_a_dead_rank_ends_the_job_with_its_cause(base, tmp_path):

@@ -41,12 +41,18 @@ def _helper() -> ThreadPoolExecutor:
 
 def side_by_side(work: Callable[[T], R], first: Sequence[T], second: Sequence[T]) -> list[R]:
     """The results for `first`, then for `second`. An error in either lane ends both."""
-    threads, grad_enabled, failed = torch.get_num_threads(), torch.is_grad_enabled(), threading.Event()
+    threads, failed = torch.get_num_threads(), threading.Event()
+    # These modes belong to a thread, so the helper must enter them too.
+    grad_enabled, dtype, casts = (
+        torch.is_grad_enabled(),
+        torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cpu"),
+    )
 
     def lane(items: Sequence[T]) -> list[R]:
         torch.set_num_threads(max(threads // 2, 1))
         try:
-            with torch.set_grad_enabled(grad_enabled):
+            with torch.set_grad_enabled(grad_enabled), torch.autocast("cpu", dtype, enabled=casts):
                 return [work(item) for item in items if not failed.is_set()]
         except BaseException:
             failed.set()

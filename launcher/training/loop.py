@@ -8,6 +8,7 @@ import math
 import shlex
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -52,6 +53,7 @@ class Progress:
 @dataclass(frozen=True)
 class Prepared:
     step: int
+    token_budget: int
     passes: list[Pass]
     first_batch: Any
 
@@ -120,7 +122,8 @@ class Loop:
             wishes = torch.stack([squares.new_full((), wish) for wish in (request.number, time_to_save)])
             totals = self.world.sum_(torch.cat([sums.flatten(), squares[None], wishes]))
             if progress.step + 1 < self.schedule.steps:
-                self.ahead = self._prepare(progress.step + 1)  # while a GPU is still busy with this step
+                with suppress(torch.OutOfMemoryError):  # the next step would meet it again, and lower the budget
+                    self.ahead = self._prepare(progress.step + 1)  # while a GPU is still busy with this step
             *sum_count, squared_norm, stop_votes, save_votes = totals.tolist()  # the step's one wait for the device
             finite = math.isfinite(sum_count[0] + squared_norm)
             if finite or progress.loss_scale <= 1 or not math.isfinite(sum_count[0]):
@@ -165,12 +168,13 @@ class Loop:
     def _prepare(self, step: int) -> Prepared:
         passes = self.world.passes(self.schedule.batch(step), self.task.costs)
         self._seed(step, 1)  # a random collator gives the same batch whether or not it ran ahead
-        return Prepared(step, passes, self.task.collate(passes[0].indices) if passes else None)
+        return Prepared(step, self.world.token_budget, passes, self.task.collate(passes[0].indices) if passes else None)
 
     def _accumulate(self, weight: float) -> torch.Tensor:
         """Backpropagate this rank's share. Returns (sum, count) for each of the task's metrics."""
         step, ahead, self.ahead = self.progress.step, self.ahead, None
-        prepared = ahead if ahead and ahead.step == step else self._prepare(step)
+        wanted = step, self.world.token_budget
+        prepared = ahead if ahead and (ahead.step, ahead.token_budget) == wanted else self._prepare(step)
         self._seed(step)
         self.task.model.train()
         self.optimizer.zero()

@@ -105,7 +105,7 @@ class World:
 
     def run_passes(self, work: Callable[[Pass], T], passes: list[Pass]) -> list[T]:
         alone, first, second = ([one for one in passes if one.lane == lane] for lane in range(3))
-        return [work(one) for one in alone] + (lanes.side_by_side(work, first, second) if second else [])
+        return [work(one) for one in alone] + (lanes.side_by_side(work, first, second) if first or second else [])
 
     def within_memory(self, work: Callable[[], T], costs: np.ndarray) -> T:
         """Run `work` over examples of these costs, with a lower token budget each time that memory runs out."""

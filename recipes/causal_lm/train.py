@@ -48,6 +48,7 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
         memory.show_estimate(spec, world.plan, settings.train, int(data.train.lengths.max()))
         return
 
+    memory.check_fits(spec, world.plan, settings.train.optimizer)  # before --overwrite deletes anything
     parts = {"train": data.train, "validation": data.validation, "test": data.test}
     inputs = {"base model's weights": base.fingerprint} | {f"{name} data": p.corpus.key for name, p in parts.items()}
     with Run(settings, world, inputs, counts) as run:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from recipes.common.trees import Tree
 
-STACK_LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024)
+STACK_LENGTHS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
+MOST_STACK_GROWTH = 4  # stacked tokens per token of the row, which bounds the memory
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -54,12 +55,18 @@ class TreeLayout:
         return [to_device(offsets, self.device) for offsets in sums]
 
     def suits_stacks(self, window: int | None) -> bool:
-        return len(self.key_lengths) > 2 and max(self.key_lengths) <= min(STACK_LENGTHS[-1], window or np.inf)
+        """Not where stacks would save no calls, or would repeat a shared prompt too many times."""
+        if len(self.key_lengths) <= 2 or max(self.key_lengths) > min(STACK_LENGTHS[-1], window or np.inf):
+            return False
+        return bool(self._stack_lengths.sum() <= MOST_STACK_GROWTH * len(self.tree.tokens))
+
+    @cached_property
+    def _stack_lengths(self) -> np.ndarray:
+        return np.array(STACK_LENGTHS)[np.searchsorted(STACK_LENGTHS, self.key_lengths)]
 
     @cached_property
     def stacks(self) -> Stacks:
-        keys, own = np.array(self.key_lengths), np.array(self.query_lengths)
-        padded = np.array(STACK_LENGTHS)[np.searchsorted(STACK_LENGTHS, keys)]
+        keys, own, padded = np.array(self.key_lengths), np.array(self.query_lengths), self._stack_lengths
         order, key_starts = np.argsort(padded, kind="stable"), keys.cumsum() - keys
         # Padding repeats the last token. Causal attention hides it from the real ones.
         key_index = np.concatenate([key_starts[b] + np.minimum(np.arange(padded[b]), keys[b] - 1) for b in order])

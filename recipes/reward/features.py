@@ -47,7 +47,7 @@ class FeatureCache:
     def _files(self, layer: int) -> list[Path]:
         return sorted(self.folder.glob(f"layer-{layer}-*.safetensors"))
 
-    def _missing(self, layers: Sequence[int]) -> np.ndarray:
+    def missing(self, layers: Sequence[int]) -> np.ndarray:
         done = np.zeros((len(layers), len(self.examples)), bool)
         for row, layer in enumerate(layers):
             for path in self._files(layer):
@@ -74,7 +74,7 @@ class FeatureCache:
         world = self.world
         with self._claimed():
             # Machines may each have their own cache, so what any of them lacks is computed.
-            missing = np.unique(np.concatenate(world.gather([self._missing(layers)] * (world.local_rank == 0))))
+            missing = np.unique(np.concatenate(world.gather([self.missing(layers)] * (world.local_rank == 0))))
             if not len(missing):
                 console.say(f"Features of {len(self.examples):,} rows come from the cache.")
                 return

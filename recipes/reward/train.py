@@ -24,7 +24,7 @@ from recipes.common.loading import BackboneSpec
 from recipes.common.saved import SavedModel, save_backbone, starting_point
 from recipes.reward.data import Data, load_data, show_checks
 from recipes.reward.encoding import RowEncoder
-from recipes.reward.features import candidate_layers
+from recipes.reward.features import FeatureCache, candidate_layers
 from recipes.reward.linear import LinearHead, cached_features, choose_head
 from recipes.reward.losses import Objective
 from recipes.reward.model import HEAD
@@ -57,6 +57,9 @@ def train_reward_model(settings: RewardSettings, world: World) -> None:
         _dry_run(settings, world, spec, layers, data, rows)
         return
 
+    caches = (FeatureCache(whole, spec, settings.cache_dir, world) for whole in data.files.values())
+    if spec.tuning != "frozen" or any(len(cache.missing(layers)) for cache in caches):
+        memory.check_fits(spec, world.plan, settings.train.optimizer)  # before --overwrite deletes anything
     inputs = {"base model's weights": base.fingerprint}
     inputs |= {f"{split} data": whole.arrays.key for split, whole in data.files.items()}
     with Run(settings, world, inputs, data.counts()) as run:
