@@ -28,7 +28,7 @@ def test_lanes_hold_every_example_once_and_are_nearly_equal(costs, budget):
     costs = np.array(costs, np.int64)
     alone, first, second = lanes.divide(np.arange(len(costs)), costs, budget)
     assert sorted([*alone, *first, *second]) == list(range(len(costs)))
-    lighter, heavier = sorted([costs[first].sum(), costs[second].sum()])
+    lighter, heavier = sorted(lanes.effort(costs[lane]).sum() for lane in (first, second))
     assert heavier <= lighter * lanes.MOST_IMBALANCE
     assert (costs[np.r_[first, second]] <= 2 * budget).all()
 

@@ -15,6 +15,11 @@ import torch
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_IMBALANCE = 1.15  # beyond it, one lane idles for longer than lanes save
+ATTENTION_TOKENS = 4096  # at about this length, attention doubles what a token costs
+
+
+def effort(costs: np.ndarray) -> np.ndarray:
+    return costs * (1 + costs / ATTENTION_TOKENS)
 
 
 def divide(indices: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -23,9 +28,10 @@ def divide(indices: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndar
     # Two very long examples at once would double the peak of memory.
     for alone in range(int((costs[ordered] > 2 * budget).sum()), len(ordered)):
         # Each thread's heap keeps its own peak, so the first lane takes all the dear examples that it can.
-        rest, loads = ordered[alone:], [0, 0]
-        half, in_second = costs[rest].sum() / 2, np.zeros(len(rest), bool)
-        for position, cost in enumerate(costs[rest].tolist()):
+        rest, loads = ordered[alone:], [0.0, 0.0]
+        efforts = effort(costs[rest])
+        half, in_second = efforts.sum() / 2, np.zeros(len(rest), bool)
+        for position, cost in enumerate(efforts.tolist()):
             lane = int(loads[0] + cost > half and loads[1] < loads[0] + cost / 2)
             in_second[position] = lane
             loads[lane] += cost
