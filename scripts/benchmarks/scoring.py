@@ -10,7 +10,9 @@ from pathlib import Path
 import httpx
 from harness import Bench, parser
 
+from launcher.training.world import World
 from recipes.reward import RewardModel
+from recipes.reward.settings import ScoringSettings
 from recipes.reward.texts import single_text
 
 CLIENTS = 32
@@ -39,8 +41,9 @@ def best_of_eight(bench: Bench, run: Path, model: RewardModel, words: list[str],
     )
 
 
-def server(bench: Bench, run: Path, model: RewardModel, words: list[str], count: int) -> None:
+def server(bench: Bench, run: Path, words: list[str], count: int) -> None:
     texts = [" ".join(words[100 * n : 100 * n + 20 + n % 40]) for n in range(count)]
+    model = RewardModel.for_command(ScoringSettings(run=str(run)), World(bench.plan, bench.precision))
     started = time.perf_counter()
     expected = model.score_texts(texts)  # what `score` runs, without its start-up
     offline = time.perf_counter() - started
@@ -76,4 +79,4 @@ if __name__ == "__main__":
     run = bench.ours("recipes.reward", "--model.layer", "last", "--data.max_rows", 32).details["run"]
     model = RewardModel.load(run)
     best_of_eight(bench, run, model, words, given.prompts)
-    server(bench, run, model, words, given.requests)
+    server(bench, run, words, given.requests)
