@@ -28,7 +28,7 @@ ENVIRONMENT_DEFAULTS = {
     # small blocks, glibc can merge the scraps around torch's aligned ones, and the heap stays a fifth smaller.
     "GLIBC_TUNABLES": ":".join(
         f"glibc.malloc.{setting}"
-        for setting in f"mmap_threshold={2**25} trim_threshold={2**28} tcache_count=0 mxfast=0".split()
+        for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**28}", "tcache_count=0", "mxfast=0")
     ),
 }
 
