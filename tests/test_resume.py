@@ -1,12 +1,14 @@
 """Runs survive kills, signals, damage and a full disk, and are never overwritten unasked."""
 
 import os
+import random
 import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -127,14 +129,15 @@ def test_kill_9_during_extraction_saves_and_steps_loses_nothing(llama, tmp_path,
     train(REWARD, tmp_path / "whole", *flags, ranks=two_ranks)
     words = ["-m", REWARD, "--gpu_ids", "0,1", *flags, "--output_dir", run, "--cache_dir", cache, "--resume"]
     moments = [
-        lambda: any(cache.glob("features/*/layer-4-*")),
-        lambda: any(run.glob("checkpoints/step-*")) and any(run.glob("checkpoints/.step-*")),
-        lambda: any(int(path.name.removeprefix("step-")) >= 10 for path in run.glob("checkpoints/step-*")),
+        (lambda: any(cache.glob("features/*/layer-4-*")), 0.05),
+        (lambda: any(run.glob("checkpoints/step-*")) and any(run.glob("checkpoints/.step-*")), 0),
+        (lambda: any(int(path.name.removeprefix("step-")) >= 10 for path in run.glob("checkpoints/step-*")), 0.3),
     ]
-    outputs = []
-    for reached in moments:
+    outputs, rng = [], random.Random(0)
+    for reached, jitter in moments:
         process = start(*words)
         wait_until(reached, process)
+        time.sleep(rng.uniform(0, jitter))
         ranks = psutil.Process(process.pid).children()
         process.kill()
         assert_all_gone(ranks)
