@@ -12,6 +12,16 @@ from torch import Tensor
 from recipes.common.projection import product_dtype
 
 CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**23, 2**27
+CPU_WORDS_PER_PRODUCT = 1024
+
+
+def _logits(hidden_TH: Tensor, weight_VH: Tensor) -> Tensor:
+    """The CPU's library multiplies a few tokens by a whole vocabulary a third slower than by its parts."""
+    logits_TV = hidden_TH.new_empty(len(hidden_TH), len(weight_VH))
+    words = CPU_WORDS_PER_PRODUCT if hidden_TH.is_cpu else len(weight_VH)
+    for part_VH, out_TV in zip(weight_VH.split(words), logits_TV.split(words, 1), strict=True):
+        torch.mm(hidden_TH, part_VH.T, out=out_TV)
+    return logits_TV
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -26,13 +36,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         rows = math.ceil(len(hidden) / chunks)  # equal ones, since even a tiny chunk reads the whole matrix
         for start in range(0, len(hidden), rows):
             part, targets = hidden[start : start + rows], targets_T[start : start + rows, None]
-            logits = (part @ weight.T).float()
-            logits -= logits.amax(-1, keepdim=True)
-            total -= logits.gather(-1, targets).sum()
-            sums = logits.exp_().sum(-1, keepdim=True)
-            total += sums.log().sum()
+            logits = _logits(part, weight)
+            log_chances = logits.log_softmax(-1, dtype=torch.float32)
+            of_targets = log_chances.gather(-1, targets)
+            total -= of_targets.sum()
             if grad_hidden is not None or grad_weight is not None:
-                errors = logits.div_(sums).scatter_add_(-1, targets, -torch.ones_like(sums)).to(dtype)
+                # A target's chance less one is taken in fp32: half precision would round a small error to none.
+                errors = torch.exp(log_chances, out=logits).scatter_(-1, targets, of_targets.expm1().to(dtype))
                 if grad_hidden is not None:
                     torch.mm(errors, weight, out=grad_hidden[start : start + rows])
                 if grad_weight is not None:
