@@ -117,6 +117,16 @@ def xlsx_rows(path: Path, known: Known, limit: int) -> Iterator[Row]:
         raise UserError(f"{path} is not an xlsx workbook, or is damaged ({error}). Save it again.") from error
 
 
+def _sheet_lines(sheet: Any, formulas: Any, width: int) -> Iterator[Cells]:
+    formulas.reset_dimensions()
+    as_written = enumerate(formulas.rows, 1)
+    for line, cells in enumerate(sheet.rows, 1):
+        written = cells
+        if any(cell.value is None for cell in cells):  # only then must the sheet be parsed a second time, up to here
+            written = next(row for number, row in as_written if number == line)
+        yield line, [*map(_cell, cells, written), *[""] * (width - len(cells))]
+
+
 def _sheet_rows(book: Any, formulas: Any, path: Path, known: Known, limit: int) -> Iterator[Row]:
     widths = {}
     for sheet in book.worksheets:
@@ -124,9 +134,5 @@ def _sheet_rows(book: Any, formulas: Any, path: Path, known: Known, limit: int) 
         early = list(sheet.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True))
         widths[sheet] = max(map(len, early), default=0), any(_header_strength(cells, known)[0] for cells in early)
     for sheet in [sheet for sheet, (_, has_known) in widths.items() if has_known] or book.worksheets[:1]:
-        formulas[sheet.title].reset_dimensions()
-        lines = (
-            (line, [*map(_cell, cells, written), *[""] * (widths[sheet][0] - len(cells))])
-            for line, (cells, written) in enumerate(zip(sheet.rows, formulas[sheet.title].rows, strict=True), 1)
-        )
+        lines = _sheet_lines(sheet, formulas[sheet.title], widths[sheet][0])
         yield from _rows_under_header(lines, f"{path} [{sheet.title}]", known, limit)
