@@ -3,17 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from helpers import command
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModel, BitsAndBytesConfig
 
-from launcher.errors import UserError
+from launcher.training.world import DTYPES
 from recipes.common import attention, projection
 from recipes.common.backbone import Backbone
 from recipes.common.base_model import PACKED_TYPES, find_base_model
 from recipes.common.loading import BackboneSpec
-from recipes.common.tree_layout import TreeLayout
+from recipes.common.settings import LoraSettings
 from recipes.common.trees import pack, related_groups, tree_size
 
 CPU = torch.device("cpu")
@@ -48,18 +49,10 @@ def error(ours, theirs):
     return float(((ours - theirs).norm() / theirs.norm()).detach())
 
 
-@pytest.mark.parametrize(("tuning", "gpu_kernel"), [("lora", False), ("full", False), ("full", True)])
-@pytest.mark.parametrize("kind", [*sorted(PACKED_TYPES), "gemma2", "bloom"])
-def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kernel):
-    backbone, plain = backbone_of(tiny(kind), tuning=tuning), AutoModel.from_pretrained(tiny(kind))
-    if gpu_kernel:
-        backbone.kernel = attention.gpu_kernel("sdpa")
-    assert backbone.packed == (kind in PACKED_TYPES)
-    if tuning == "lora":
-        inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
-        for name, weight in plain.named_parameters():
-            weight.data += 0.05 * torch.randn_like(weight) * ("lora_B" in name)
-        backbone.model.load_state_dict(plain.state_dict())
+def assert_equals_plain(backbone, plain):
+    for name, weight in plain.named_parameters():
+        weight.data += 0.05 * torch.randn_like(weight) * ("lora_B" in name)
+    backbone.model.load_state_dict(plain.state_dict())
     ours, theirs = last_states(backbone.train(), texts()), plain_states(plain.eval(), texts())
     assert error(ours, theirs) < 1e-4
     direction = torch.randn_like(ours)
@@ -73,6 +66,18 @@ def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kern
         for states, m in ((ours, backbone), (theirs, plain))
     ]
     assert error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize(("tuning", "gpu_kernel"), [("lora", False), ("lora", True), ("full", False), ("full", True)])
+@pytest.mark.parametrize("kind", [*sorted(PACKED_TYPES), "gemma2", "bloom"])
+def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kernel):
+    backbone, plain = backbone_of(tiny(kind), tuning=tuning), AutoModel.from_pretrained(tiny(kind))
+    if gpu_kernel:
+        backbone.kernel = attention.gpu_kernel("sdpa")
+    assert backbone.packed == (kind in PACKED_TYPES)
+    if tuning == "lora":
+        inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
+    assert_equals_plain(backbone, plain)
 
 
 @pytest.mark.parametrize("kind", sorted(PACKED_TYPES))
@@ -126,25 +131,9 @@ def test_a_tree_holds_each_prefix_once_and_gives_every_text_back(rows, budget):
     assert [tree.tokens[path].tolist() for path in tree.paths] == rows
     assert all(tree.positions[path].tolist() == list(range(len(path))) for path in tree.paths)
     assert len(tree.tokens) == tree_size(arrays) == len({tuple(r[: n + 1]) for r in rows for n in range(len(r))})
-    groups, sizes = related_groups(arrays, budget)
-    assert sorted(sum(groups, [])) == list(range(len(rows)))
+    groups, sizes = related_groups(arrays, np.array([len(row) for row in rows]), budget)
+    assert sorted(np.concatenate(groups)) == list(range(len(rows)))
     assert sizes.tolist() == [tree_size([arrays[index] for index in group]) for group in groups]
-
-
-@given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 200)), min_size=1, max_size=6))
-def test_stacked_attention_equals_one_call_per_branch(shapes):
-    rng, opening = np.random.default_rng(0), np.arange(300)
-    layout = TreeLayout(pack([np.r_[opening[:shared], rng.integers(0, 9, own)] for shared, own in shapes]), CPU)
-    query, key, value = (torch.randn(len(layout.tree.tokens), heads, 8) for heads in (4, 2, 2))
-    arguments = query, layout.along_paths(key), layout.along_paths(value), layout, None, None, 0.0
-    assert error(attention.stacked_kernel(*arguments), attention.sdpa_kernel(*arguments)) < 1e-5
-
-
-def test_many_answers_to_one_long_prompt_are_not_stacked():
-    def layout(answers):
-        return TreeLayout(pack([np.r_[np.arange(900), np.full(10, n)] for n in range(answers)]), CPU)
-
-    assert layout(3).suits_stacks(None) and not layout(3).suits_stacks(512) and not layout(64).suits_stacks(None)
 
 
 def test_a_norm_weight_of_zero_keeps_the_plain_gradient(llama):
@@ -154,27 +143,43 @@ def test_a_norm_weight_of_zero_keeps_the_plain_gradient(llama):
     assert error(*(torch.autograd.grad(norm(x), x, direction)[0] for norm in (ours, plain))) < 1e-5
 
 
-def test_the_first_batch_check_passes_a_right_kernel_and_stops_a_wrong_one(tiny):
-    backbone = backbone_of(tiny("mistral"))
-    backbone.kernel = attention.checked(attention.sdpa_kernel)
-    assert last_states(backbone, texts()).isfinite().all()
-    backbone.kernel = attention.checked(
-        lambda q, k, v, tree, scale, _, dropout: attention.sdpa_kernel(q, k, v, tree, scale, None, dropout)
+@pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("k_proj", "down_proj"), ("up_proj",), ("o_proj",)])
+def test_adapters_on_some_projections_get_the_plain_gradients(tiny, targets):
+    backbone = backbone_of(tiny("qwen2"), tuning="lora", lora=LoraSettings(rank=3, alpha=5, targets=targets))
+    plain = AutoModel.from_pretrained(tiny("qwen2"))
+    inject_adapter_in_model(LoraConfig(r=3, lora_alpha=5, target_modules=list(targets)), plain)
+    assert_equals_plain(backbone, plain)
+
+
+def test_a_window_on_some_layers_is_applied_to_those(tiny, tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 8}
+    plain = AutoModel.from_pretrained(tiny("qwen3"), **windows, layer_types=["sliding_attention", "full_attention"] * 2)
+    plain.save_pretrained(tmp_path)
+    ours = last_states(backbone_of(tmp_path), texts())
+    assert (
+        error(ours, plain_states(plain, texts())) < 1e-4 < error(ours, last_states(backbone_of(tiny("qwen3")), texts()))
     )
-    with pytest.raises(UserError, match="disagrees with plain attention"):
-        last_states(backbone, texts())
+
+
+def test_lora_without_quantisation_does_not_wait_for_bitsandbytes(llama):
+    build = f"backbone_of(pathlib.Path('{llama}'), tuning='lora')"
+    program = (
+        f"import pathlib, sys; from test_backbone import backbone_of; {build}; print('bitsandbytes' in sys.modules)"
+    )
+    assert command("-c", program, env={"PYTHONPATH": "tests"}).endswith("False\n")
 
 
 @pytest.mark.parametrize("quantization", ["none", "8bit", "4bit"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_products_in_half_precision_as_on_a_gpu_give_the_fp32_gradients(tiny, precision, quantization, monkeypatch):
-    folder = tiny("llama", hidden=64)
+def test_half_precision_products_as_on_a_gpu_give_fp32_gradients(tiny, precision, quantization, tmp_path, monkeypatch):
+    # Rounded beforehand, the weights are quantised alike in both precisions.
+    AutoModel.from_pretrained(tiny("llama", hidden=64), dtype=DTYPES[precision]).save_pretrained(tmp_path)
 
     def gradients(precision):
         torch.manual_seed(0)
-        backbone = backbone_of(folder, precision, tuning="lora", quantization=quantization)
+        backbone = backbone_of(tmp_path, precision, tuning="lora", quantization=quantization)
         last_states(backbone, texts()).float()[:, :8].sum().backward()
         return torch.cat([weight.grad.flatten() for weight in backbone.parameters() if weight.requires_grad])
 
     monkeypatch.setattr(projection, "product_dtype", lambda dtype, _: dtype)
-    assert torch.cosine_similarity(gradients(precision), gradients("fp32"), 0) > 0.9
+    assert torch.cosine_similarity(gradients(precision), gradients("fp32"), 0) > 0.98

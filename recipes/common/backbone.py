@@ -14,6 +14,7 @@ from launcher.errors import UserError
 from launcher.training.sharding import shard
 from launcher.training.world import World
 from recipes.common import attention, memory
+from recipes.common.cpu_attention import cpu_kernel
 from recipes.common.fast_layers import speed_up
 from recipes.common.loading import BackboneSpec, copy_weights, load_model
 from recipes.common.projection import Projection
@@ -73,7 +74,7 @@ class Backbone(nn.Module):
         self.packed = packed and self.spec.base.packs
         if kernel == "varlen" and (self.device.type != "cuda" or self.spec.precision == "fp32"):
             raise UserError("--model.attention varlen needs a GPU and bf16 or fp16. Use --model.attention sdpa.")
-        self.kernel = attention.gpu_kernel(kernel) if self.device.type == "cuda" else attention.sdpa_kernel
+        self.kernel = attention.gpu_kernel(kernel) if self.device.type == "cuda" else cpu_kernel
         if self.spec.base.packs:
             from transformers import AttentionInterface
 

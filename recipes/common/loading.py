@@ -1,7 +1,10 @@
 """Loading a stock Hugging Face model onto one device: cut, quantised, with LoRA, or empty for sharding."""
 
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
@@ -100,6 +103,14 @@ def copy_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
         model.get_parameter(name).copy_(value)
 
 
+def _without_idle_bitsandbytes() -> AbstractContextManager[Any]:
+    """peft imports it to look for quantised layers, which takes a second. If nothing else has, there are none."""
+    if "bitsandbytes" in sys.modules:
+        return nullcontext()
+    absent = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    return patch.dict(vars(sys.modules["peft.tuners.lora.model"]), absent)
+
+
 def _add_lora(model: Any, spec: BackboneSpec) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -118,7 +129,8 @@ def _add_lora(model: Any, spec: BackboneSpec) -> None:
     transposed = spec.base.config.model_type == "gpt2" and spec.quantization == "none"
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
     try:
-        inject_adapter_in_model(config, model)
+        with _without_idle_bitsandbytes():
+            inject_adapter_in_model(config, model)
     except ValueError as error:
         raise UserError(f"Cannot add LoRA to {spec.base.name}: {first_line(error)} See --lora.targets.") from error
     for parameter in model.parameters():

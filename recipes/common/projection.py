@@ -5,10 +5,12 @@ text's result does not depend on its batch mates, as it does with bitsandbytes' 
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.launch.plan import cpu_multiplies
@@ -26,7 +28,7 @@ def product_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
 def _linear(x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None) -> Tensor:
     """For one token, as in generation, the CPU's library may use a single core. In blocks it uses them all."""
     if len(x_TI) != 1 or not (x_TI.is_cpu and x_TI.dtype == torch.float32 and weight_OI.is_contiguous()):
-        return nn.functional.linear(x_TI, weight_OI, bias)
+        return F.linear(x_TI, weight_OI, None if bias is None else bias.to(x_TI.dtype))
     blocks = math.gcd(len(weight_OI), torch.get_num_threads())
     y_TO = torch.bmm(weight_OI.unflatten(0, (blocks, -1)), x_TI.T.expand(blocks, -1, 1)).view(1, -1)
     return y_TO if bias is None else y_TO.add_(bias)
@@ -54,7 +56,10 @@ class Projection:
 
             return dequantize_4bit(weight.data, weight.quant_state).to(self.dtype)
         if weight.dtype == torch.int8:
-            return (weight.data * (weight.SCB[:, None] / 127)).to(self.dtype)
+            # With `out`, a GPU rounds each product as it stores it, and writes no fp32 copy.
+            return torch.mul(
+                weight.data, weight.SCB[:, None] / 127, out=torch.empty_like(weight.data, dtype=self.dtype)
+            )
         return weight.T if self.transposed else weight
 
     def lora(self) -> tuple[Tensor, ...]:
@@ -82,50 +87,73 @@ class Projection:
             self.weight().copy_(self.merged_weight())
         self.adapter = None
 
-    def forward(self, x_TI: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output, and the adapter's low-rank activations, which `backward` needs."""
-        dtype = product_dtype(self.dtype, x_TI.device.type)
-        x_TI, bias, low_TR = x_TI.to(dtype), self.base.bias, None
-        y_TO = _linear(x_TI, self.weight().to(dtype), None if bias is None else bias.to(dtype))
-        if self.adapter:
-            a, b = self.lora()
-            low_TR = x_TI @ a.to(dtype).T
-            y_TO.addmm_(low_TR, b.to(dtype).T, alpha=self.scale)
-        return y_TO.to(self.dtype), low_TR
-
-    def backward(
-        self, grad_TO: Tensor, x_TI: Tensor | None, low_TR: Tensor | None, needs_input: bool, into: Tensor | None = None
-    ) -> tuple[Tensor | None, list[Tensor]]:
-        """The input's gradient, added to `into` if given, and the adapter's gradients."""
-        dtype = product_dtype(self.dtype, grad_TO.device.type)
-        grad_TO, grad_TI, lora_grads = grad_TO.to(dtype), None, []
-        if needs_input:
-            weight = self.weight().to(dtype)
-            grad_TI = grad_TO @ weight if into is None else into.addmm_(grad_TO, weight)
-        if self.adapter:
-            assert x_TI is not None and low_TR is not None
-            a, b = self.lora()
-            grad_TR = (grad_TO @ b.to(dtype)).mul_(self.scale)
-            lora_grads = [grad_TR.T @ x_TI.to(dtype), (low_TR.T @ grad_TO).T.float() * self.scale]
-            if grad_TI is not None:
-                grad_TI.addmm_(grad_TR, a.to(dtype))
-        return grad_TI, lora_grads
-
     def __call__(self, x: Tensor) -> Tensor:
-        x_TI = x.reshape(-1, x.shape[-1])
-        y_TO = _Project.apply(self, x_TI, *self.lora()) if torch.is_grad_enabled() else self.forward(x_TI)[0]
-        return y_TO.view(*x.shape[:-1], -1)
+        return project([self], x.reshape(-1, x.shape[-1]))[0].view(*x.shape[:-1], -1)
+
+
+def adapter_weights(group: Sequence[Projection]) -> list[Tensor]:
+    return [weight for projection in group for weight in projection.lora()]
+
+
+def forward(group: Sequence[Projection], x_TI: Tensor, weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs of projections that share an input, and what `backward` needs. `weights` are their adapters'."""
+    own_dtype = group[0].dtype
+    dtype = product_dtype(own_dtype, x_TI.device.type)
+    operand_TI, kept = x_TI.to(dtype), []
+    outputs = [_linear(operand_TI, projection.weight().to(dtype), projection.base.bias) for projection in group]
+    if weights:
+        adapted = [(projection, y_TO) for projection, y_TO in zip(group, outputs, strict=True) if projection.adapter]
+        # Thin products are slow, so the adapters' first halves make one.
+        a_RI, bs = _joined(weights[::2], 0).to(dtype), [b.to(dtype) for b in weights[1::2]]
+        low_TR = F.linear(operand_TI, a_RI).mul_(adapted[0][0].scale)
+        for (_, y_TO), part, b in zip(adapted, low_TR.chunk(len(bs), 1), bs, strict=True):
+            y_TO.addmm_(part, b.T)
+        kept = [low_TR, a_RI, *bs]
+    return [y_TO.to(own_dtype) for y_TO in outputs], kept
+
+
+def backward(
+    group: Sequence[Projection], grads: Sequence[Tensor], x_TI: Tensor | None, kept: Sequence[Tensor], needs_input: bool
+) -> tuple[Tensor | None, list[Tensor]]:
+    """The gradients of the input and of `adapter_weights(group)`. Only adapters need `x_TI`."""
+    dtype = product_dtype(group[0].dtype, grads[0].device.type)
+    members = [(projection, grad_TO.to(dtype)) for projection, grad_TO in zip(group, grads, strict=True)]
+    grad_TI = None
+    for projection, grad_TO in members if needs_input else ():
+        weight = projection.weight().to(dtype)
+        grad_TI = grad_TO @ weight if grad_TI is None else grad_TI.addmm_(grad_TO, weight)
+    if not kept:
+        return grad_TI, []
+    assert x_TI is not None
+    low_TR, a_RI, *bs = kept
+    adapted, grads = zip(*(member for member in members if member[0].adapter), strict=True)
+    grad_TR = _joined([grad_TO @ b for grad_TO, b in zip(grads, bs, strict=True)], 1).mul_(adapted[0].scale)
+    if grad_TI is not None:
+        grad_TI.addmm_(grad_TR, a_RI)
+    a_grads = (grad_TR.T @ x_TI.to(dtype)).float().chunk(len(bs))
+    b_grads = [(part @ grad_TO).T for part, grad_TO in zip(low_TR.T.chunk(len(bs)), grads, strict=True)]
+    return grad_TI, [grad for pair in zip(a_grads, b_grads, strict=True) for grad in pair]
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]
+
+
+def project(group: Sequence[Projection], x_TI: Tensor) -> Sequence[Tensor]:
+    weights = adapter_weights(group)
+    return _Project.apply(group, x_TI, *weights) if torch.is_grad_enabled() else forward(group, x_TI, weights)[0]
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projection: Projection, x_TI: Tensor, *_lora: Tensor) -> Tensor:
-        y_TO, low_TR = projection.forward(x_TI)
-        ctx.projection = projection
-        ctx.save_for_backward(x_TI if projection.adapter else None, low_TR)
-        return y_TO
+    def forward(ctx: Any, group: Sequence[Projection], x_TI: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        outputs, kept = forward(group, x_TI, weights)
+        ctx.group = group
+        ctx.save_for_backward(x_TI if kept else None, *kept)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad_TO: Tensor) -> Any:
-        grad_TI, lora_grads = ctx.projection.backward(grad_TO, *ctx.saved_tensors, ctx.needs_input_grad[1])
-        return None, grad_TI, *lora_grads
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        x_TI, *kept = ctx.saved_tensors
+        grad_TI, adapter_grads = backward(ctx.group, grads, x_TI, kept, ctx.needs_input_grad[1])
+        return None, grad_TI, *adapter_grads

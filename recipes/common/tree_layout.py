@@ -23,8 +23,7 @@ class Stacks(NamedTuple):
     """Every branch's whole path, padded on the right, with paths of like length stacked."""
 
     shapes: list[tuple[int, int]]  # paths and length
-    query_index: Tensor  # into the row
-    key_index: Tensor  # into the keys along paths
+    row_index: Tensor  # for each stacked token, its place in the row
     own_index: Tensor  # for each token of the row, its place in its own branch's path
 
 
@@ -40,6 +39,14 @@ class TreeLayout:
 
     def along_paths(self, states_THD: Tensor) -> Tensor:
         return states_THD if self.key_index is None else states_THD.index_select(0, self.key_index)
+
+    def summed_over_paths(self, states_THD: Tensor) -> Tensor:
+        """The transpose of `along_paths`, for gradients."""
+        if self.key_index is None:
+            return states_THD
+        return states_THD.new_zeros(len(self.tree.tokens), *states_THD.shape[1:]).index_add_(
+            0, self.key_index, states_THD
+        )
 
     def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
         if (queries, keys, window) not in self.masks:
@@ -67,11 +74,10 @@ class TreeLayout:
     @cached_property
     def stacks(self) -> Stacks:
         keys, own, padded = np.array(self.key_lengths), np.array(self.query_lengths), self._stack_lengths
-        order, key_starts = np.argsort(padded, kind="stable"), keys.cumsum() - keys
+        order, paths = np.argsort(padded, kind="stable"), self.tree.branch_paths
         # Padding repeats the last token. Causal attention hides it from the real ones.
-        key_index = np.concatenate([key_starts[b] + np.minimum(np.arange(padded[b]), keys[b] - 1) for b in order])
+        row_index = np.concatenate([paths[b].take(np.arange(padded[b]), mode="clip") for b in order])
         ends = (padded[order].cumsum() - padded[order])[order.argsort()] + keys
         own_index = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, own, strict=True)])
-        indices = np.concatenate(self.tree.branch_paths)[key_index], key_index, own_index
         shapes = [(count, length) for length, count in sorted(Counter(padded.tolist()).items())]
-        return Stacks(shapes, *(to_device(index, self.device) for index in indices))
+        return Stacks(shapes, to_device(row_index, self.device), to_device(own_index, self.device))
