@@ -9,7 +9,8 @@ import torch
 from launcher import console
 from launcher.errors import UserError
 from launcher.storage import atomic, write_json
-from launcher.training.world import DTYPES, World, release_memory
+from launcher.training.passes import release_memory
+from launcher.training.world import DTYPES, World
 from recipes.causal_lm.corpus import start_id
 from recipes.causal_lm.data import find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import EvaluateSettings, GenerateSettings

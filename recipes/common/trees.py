@@ -30,21 +30,26 @@ def tree_size(texts: Sequence[np.ndarray]) -> int:
     return sum(len(texts[index]) - shared for index, shared in _branches(texts))
 
 
-def related_groups(texts: Sequence[np.ndarray], budget: int) -> tuple[list[list[int]], np.ndarray]:
-    """Groups of texts that share enough to belong in one pass, and each group's size as a tree."""
+def related_groups(
+    texts: Sequence[np.ndarray], costs: np.ndarray, budget: int, most: int = MOST_TEXTS_IN_GROUP
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Groups of examples that share enough to belong in one pass, and at most how many tokens each has as a tree.
+
+    Each example is known by one of its texts, and by its cost alone.
+    """
     groups: list[list[int]] = []
     sizes: list[int] = []
     for index, shared in _branches(texts) if texts else ():
-        length = len(texts[index])
-        related = groups and shared * 8 > length and len(groups[-1]) < MOST_TEXTS_IN_GROUP
+        cost = int(costs[index])
+        related = groups and shared * 8 > cost and len(groups[-1]) < most
         # A pass may grow past the budget by as much as the sharing saves.
-        if related and sizes[-1] + length - shared <= budget + 4 * shared:
+        if related and sizes[-1] + cost - shared <= budget + 4 * shared:
             groups[-1].append(index)
-            sizes[-1] += length - shared
+            sizes[-1] += cost - shared
         else:
             groups.append([index])
-            sizes.append(length)
-    return groups, np.array(sizes, np.int64)
+            sizes.append(cost)
+    return [np.array(group) for group in groups], np.array(sizes, np.int64)
 
 
 @dataclass(frozen=True)

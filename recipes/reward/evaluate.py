@@ -23,7 +23,9 @@ def evaluate(settings: EvaluateSettings, world: World) -> None:
     model = RewardModel.for_command(settings, world)
     examples = prepare(sources, settings.data, model.rows, settings.cache_dir, model.attributes)
     show_account("Data", examples, model.rows.max_length)
-    outputs = outputs_in_order(examples, lambda part: model.network(part.texts(), part.reads()), world, "Evaluating")
+    outputs = outputs_in_order(
+        examples, lambda part: model.network(part.texts(), part.reads()), model.packs, world, "Evaluating"
+    )
     if not world.is_main:
         return
     judgement = Judgement(examples, outputs, model.objective)

@@ -7,6 +7,7 @@ extraction continues where it stopped, with any number of ranks.
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from recipes.common.backbone import Backbone
 from recipes.common.base_model import BaseModel
 from recipes.common.loading import BackboneSpec
 from recipes.reward.examples import Examples
+from recipes.reward.split import prompt_groups
 
 CACHE_VERSION = 1
 CANDIDATE_DEPTHS = (0.5, 0.6, 0.7, 0.85, 1.0)
@@ -95,9 +97,11 @@ class FeatureCache:
             description = f"{self.spec.base.name} on {', '.join(self.examples.source_names[:3])}"
             write_json(self.folder / cache.ABOUT, {"description": description})
         round_tokens = min(world.gather([world.token_budget])) * PASSES_PER_ROUND * world.size
+        by_prompt = missing[np.argsort(prompt_groups(self.examples[missing]), kind="stable")]
         with deferred_signals() as request, console.Bar("Features", int(costs[missing].sum())) as bar:
-            for indices in micro_batches(missing, costs, round_tokens):
-                batches, results = zip(*world.map(compute, indices, costs, bar), strict=True)
+            for indices in micro_batches(by_prompt, costs, round_tokens):
+                grouping = partial(self.examples.related, indices) if backbone.packed else None
+                batches, results = zip(*world.map(compute, indices, costs, bar, grouping), strict=True)
                 done, features_RLH = torch.from_numpy(np.concatenate(batches)), torch.cat(results)
                 if not features_RLH.isfinite().all():
                     raise Stop(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from launcher import console
+from launcher.training.passes import release_memory
 from launcher.training.run import Run
-from launcher.training.world import release_memory
 from recipes.common.backbone import training_backbone
 from recipes.common.loading import BackboneSpec
 from recipes.reward.data import Data

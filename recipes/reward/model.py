@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from launcher.errors import UserError
 from launcher.launch import gpus
 from launcher.launch.plan import Plan
 from launcher.settings.base import Precision, default_cache_dir
-from launcher.training.schedule import micro_batches
-from launcher.training.world import TOKEN_BUDGETS, World
+from launcher.training.passes import Worker
+from launcher.training.world import World
 from recipes.common import memory
 from recipes.common.backbone import Backbone
 from recipes.common.messages import Message
@@ -49,11 +50,10 @@ class RewardModel:
     network: Network
     rows: RowEncoder
     objective: Objective
-    token_budget: int
+    worker: Worker  # in a command, the World
     attributes: list[str] = field(default_factory=list)
     scores_steps: bool = False
     statistics: tuple[float, float] | None = None  # the training rewards' mean and spread
-    world: World | None = None  # divides the work, in a command
 
     @classmethod
     def load(
@@ -71,10 +71,10 @@ class RewardModel:
         from recipes.reward.classifier import load_classifier
 
         device, cache_dir = torch.device(device or _default_device()), cache_dir or default_cache_dir()
-        budget = TOKEN_BUDGETS.get(device.type, TOKEN_BUDGETS["cpu"])
+        worker = Worker(device.type)  # with one lane, since two would change the thread count of the caller's process
         if SavedModel.find(run) is None and not (Path(run) / "summary.json").exists():
             network, rows = load_classifier(str(run), device, precision or "fp32", max_length, cache_dir)
-            return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), budget)
+            return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), worker)
         saved = SavedModel.of(run, "reward")
         spec, facts = saved.spec(saved.base(cache_dir, base), precision), saved.facts
         if plan and plan.gpus:
@@ -85,7 +85,7 @@ class RewardModel:
             HeadOnBackbone(saved.backbone(spec, device), saved.tensors(HEAD)["weight"].to(device)),
             RowEncoder(saved.encoder(), max_length, vocabulary, facts["truncation"]),
             Objective(torch.tensor(facts["attribute_weights"]), torch.tensor(facts["attribute_spreads"])),
-            budget,
+            worker,
             facts["attributes"],
             facts["steps"],
             (facts["reward_mean"], facts["reward_std"]),
@@ -104,11 +104,14 @@ class RewardModel:
             cache_dir=settings.cache_dir,
             plan=world.plan,
         )
-        model.world = world
-        model.token_budget = world.token_budget = settings.micro_batch_tokens or model.token_budget
+        model.worker, world.token_budget = world, settings.micro_batch_tokens or world.token_budget
         if isinstance(model.network, HeadOnBackbone) and not settings.micro_batch_tokens:
             world.two_lanes = model.network.backbone.suits_two_lanes(world)
         return model
+
+    @property
+    def packs(self) -> bool:
+        return isinstance(self.network, HeadOnBackbone) and self.network.backbone.packed
 
     def encode(self, texts: Sequence[Text]) -> list[Encoded]:
         (encoded,) = self.rows.encode([texts], together=False) if texts else [[]]
@@ -116,24 +119,18 @@ class RewardModel:
             raise encoded
         return encoded
 
-    @torch.no_grad()
     def outputs(self, texts: Sequence[Encoded]) -> list[Tensor]:
         """[reads, attributes] for each text. Texts with a common opening share a pass, wherever they stand."""
-        groups, costs = related_groups([text.ids for text in texts], self.token_budget)
+        ids, costs = [text.ids for text in texts], np.array([len(text.ids) for text in texts])
 
         def compute(chosen: np.ndarray) -> Tensor:
-            members = [texts[index] for group in chosen for index in groups[group]]
-            return self.network([text.ids for text in members], [text.reads for text in members])
+            return self.network([ids[index] for index in chosen], [texts[index].reads for index in chosen])
 
-        everything = np.arange(len(groups))
-        if self.world:
-            parts = self.world.map(compute, everything, costs)
-        else:
-            parts = [(chosen, compute(chosen).cpu()) for chosen in micro_batches(everything, costs, self.token_budget)]
+        grouping = partial(related_groups, ids, costs) if self.packs else None
         results: dict[int, Tensor] = {}
-        for chosen, outputs in parts:
-            members = [index for group in chosen for index in groups[group]]
-            results.update(zip(members, outputs.split([len(texts[index].reads) for index in members]), strict=True))
+        for chosen, outputs in self.worker.map(compute, np.arange(len(texts)), costs, grouping=grouping):
+            counts = [len(texts[index].reads) for index in chosen]
+            results.update(zip(chosen.tolist(), outputs.split(counts), strict=True))
         return [results[index] for index in range(len(texts))]
 
     def check_standardize(self, standardize: bool) -> None:

@@ -1,6 +1,7 @@
 """The reward recipe's task for the loop: a head on cached features, or on a live backbone."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,11 +34,14 @@ class Head(nn.Module):
         return features_RH.float() @ self.matrix().T
 
 
-def outputs_in_order(examples: Examples, compute: Callable[[Examples], Tensor], world: World, title: str) -> Tensor:
+def outputs_in_order(
+    examples: Examples, compute: Callable[[Examples], Tensor], packed: bool, world: World, title: str
+) -> Tensor:
     """[reads, attributes] on the CPU, for examples in their stored order, with the work divided between ranks."""
-    costs = examples.column("cost")
+    everything, costs = np.arange(len(examples)), examples.column("cost")
+    grouping = partial(examples.related, everything) if packed else None
     with console.Bar(title, int(costs.sum())) as bar:
-        parts = world.map(lambda indices: compute(examples[indices]), np.arange(len(examples)), costs, bar)
+        parts = world.map(lambda indices: compute(examples[indices]), everything, costs, bar, grouping)
     rows = examples[np.concatenate([indices for indices, _ in parts])].read_rows
     return torch.cat([outputs for _, outputs in parts])[np.argsort(rows)]
 
@@ -87,7 +91,8 @@ class RewardTask(Task):
     @torch.no_grad()
     def judge(self, examples: Examples, title: str) -> Judgement:
         if isinstance(self.source, Backbone):
-            return Judgement(examples, outputs_in_order(examples, self._outputs, self.world, title), self.objective)
+            outputs = outputs_in_order(examples, self._outputs, self.source.packed, self.world, title)
+            return Judgement(examples, outputs, self.objective)
         return Judgement(examples, self._outputs(examples).cpu(), self.objective)
 
     def evaluate(self) -> dict[str, float]:
