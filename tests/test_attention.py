@@ -64,7 +64,9 @@ def test_long_paths_on_the_cpu(window):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_on_the_cpu(dtype):
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_half_precision_on_the_cpu(dtype, has_instructions, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "product_dtype", lambda dtype, _: dtype if has_instructions else torch.float32)
     assert_right(cpu_attention.cpu_kernel, [(100, 70), (100, 30), (0, 9)], dtype=dtype, tolerance=0.02)
 
 

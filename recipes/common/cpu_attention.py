@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recipes.common.projection import product_dtype
 from recipes.common.tree_layout import TreeLayout
 
 FEW_QUERIES, MANY_QUERIES, MANY_KEYS = 64, 256, 1536
@@ -17,13 +18,16 @@ _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def _runs(tree: TreeLayout, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each run's queries in the row, the keys along paths that they can see, and its mask."""
+def _runs(tree: TreeLayout, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Each run's queries in the row, the keys along paths that they can see, and its mask unless it is just causal."""
     longest, row_end, path_end = max(tree.key_lengths), 0, 0
     # Every run's mask is a corner of this one.
     masks = tree.mask(min(MANY_QUERIES, longest), longest, window, dtype)
     for own, length in zip(tree.query_lengths, tree.key_lengths, strict=True):
         row_start, path_start, row_end, path_end = row_end, path_end, row_end + own, path_end + length
+        if MANY_KEYS < own == length <= (window or length):
+            yield slice(row_start, row_end), slice(path_start, path_end), None
+            continue
         size = MANY_QUERIES if length > MANY_KEYS else FEW_QUERIES
         for start in range(row_start, row_end, size):
             end = min(start + size, row_end)
@@ -46,7 +50,7 @@ class _CpuAttention(torch.autograd.Function):
         ctx.runs, ctx.tree, ctx.scale = list(_runs(tree, window, query.dtype)), tree, scale
         for own, seen, mask in ctx.runs:
             out[:, :, own], log_sums_1HT[:, :, own] = _forward(
-                q[:, :, own], k[:, :, seen], v[:, :, seen], attn_mask=mask, scale=scale
+                q[:, :, own], k[:, :, seen], v[:, :, seen], 0.0, mask is None, attn_mask=mask, scale=scale
             )
         ctx.save_for_backward(query, key, value, output, log_sums_1HT)
         return output
@@ -59,7 +63,9 @@ class _CpuAttention(torch.autograd.Function):
         grad_q, grad_k, grad_v = _heads_first(grad_query, *along_paths)
         for own, seen, mask in ctx.runs:
             run = grad[:, :, own], q[:, :, own], k[:, :, seen], v[:, :, seen], out[:, :, own], log_sums_1HT[:, :, own]
-            grad_q[:, :, own], key_part, value_part = _backward(*run, 0.0, False, attn_mask=mask, scale=ctx.scale)
+            grad_q[:, :, own], key_part, value_part = _backward(
+                *run, 0.0, mask is None, attn_mask=mask, scale=ctx.scale
+            )
             grad_k[:, :, seen].add_(key_part)
             grad_v[:, :, seen].add_(value_part)
         return grad_query, *map(tree.summed_over_paths, along_paths), None, None, None
@@ -68,4 +74,5 @@ class _CpuAttention(torch.autograd.Function):
 def cpu_kernel(
     query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None
 ) -> Tensor:
-    return _CpuAttention.apply(query, key, value, tree, scale, window)
+    dtype = product_dtype(query.dtype, "cpu")
+    return _CpuAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), tree, scale, window).to(query.dtype)
