@@ -7,7 +7,7 @@ from helpers import command
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
-from transformers import AutoModel, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModel, BitsAndBytesConfig, LlavaConfig
 
 from launcher.training.world import DTYPES
 from recipes.common import attention, projection
@@ -15,7 +15,7 @@ from recipes.common.backbone import Backbone
 from recipes.common.base_model import PACKED_TYPES, find_base_model
 from recipes.common.loading import BackboneSpec
 from recipes.common.settings import LoraSettings
-from recipes.common.trees import pack, related_groups, tree_size
+from recipes.common.trees import KEYS_PER_TOKEN, pack, related_groups, tree_size
 
 CPU = torch.device("cpu")
 
@@ -131,9 +131,12 @@ def test_a_tree_holds_each_prefix_once_and_gives_every_text_back(rows, budget):
     assert [tree.tokens[path].tolist() for path in tree.paths] == rows
     assert all(tree.positions[path].tolist() == list(range(len(path))) for path in tree.paths)
     assert len(tree.tokens) == tree_size(arrays) == len({tuple(r[: n + 1]) for r in rows for n in range(len(r))})
-    groups, sizes = related_groups(arrays, np.array([len(row) for row in rows]), budget)
+    groups, sizes = related_groups(arrays, np.array([len(row) for row in rows]), budget // 2, budget)
     assert sorted(np.concatenate(groups)) == list(range(len(rows)))
-    assert sizes.tolist() == [tree_size([arrays[index] for index in group]) for group in groups]
+    for group, size in zip(groups, sizes, strict=True):
+        members = [arrays[index] for index in group]
+        assert size == max(tree_size(members), sum(map(len, members)) // KEYS_PER_TOKEN)
+        assert size <= budget or len(group) == 1
 
 
 def test_a_norm_weight_of_zero_keeps_the_plain_gradient(llama):
@@ -159,6 +162,15 @@ def test_a_window_on_some_layers_is_applied_to_those(tiny, tmp_path):
     assert (
         error(ours, plain_states(plain, texts())) < 1e-4 < error(ours, last_states(backbone_of(tiny("qwen3")), texts()))
     )
+
+
+def test_a_llama_inside_a_larger_model_runs_padded(llama, tmp_path):
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = LlavaConfig(text_config=AutoConfig.from_pretrained(llama), vision_config=vision | {"num_hidden_layers": 1})
+    plain = AutoModel.from_config(config).eval()
+    plain.save_pretrained(tmp_path)
+    backbone = backbone_of(tmp_path)
+    assert not backbone.packed and error(last_states(backbone, texts()), plain_states(plain, texts())) < 1e-4
 
 
 def test_lora_without_quantisation_does_not_wait_for_bitsandbytes(llama):

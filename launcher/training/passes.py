@@ -17,8 +17,8 @@ from launcher.training.schedule import balance, micro_batches
 T = TypeVar("T")
 TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}  # tokens a pass, until the model's size is known
 LEAST_GROUPS_PER_RANK = 8  # so that ranks and lanes can have equal shares
-# From a budget to groups of examples that cost less in one pass than apart, and what each group costs.
-Grouping = Callable[[int], tuple[list[np.ndarray], np.ndarray]]
+# From a good cost for a group and the token budget, to groups that cost less in one pass than apart, and their costs.
+Grouping = Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Worker:
 
     def within_memory(self, work: Callable[[], T], costs: np.ndarray) -> T:
         """Run `work` over examples of these costs, with a lower token budget each time that memory runs out."""
+        before = self.token_budget, self.ran_short
         while True:
             try:
                 return work()
@@ -70,6 +71,7 @@ class Worker:
             if self.sharded:
                 raise UserError(f"Out of GPU memory. Lower --train.micro_batch_tokens. {MEMORY_ADVICE}")
             if (self.ran_short and self.token_budget <= costs.min()) or len(costs) == 1:
+                self.token_budget, self.ran_short = before  # a server goes on, and the budget was not to blame
                 raise UserError(f"Out of GPU memory on one example (up to {costs.max():,} tokens). {MEMORY_ADVICE}")
             self.ran_short = True
             self.token_budget = max(1, min(self.token_budget, int(costs.sum())) // 2)
@@ -81,7 +83,8 @@ class Worker:
         passes = []
         for one in self.passes(np.arange(len(groups)), group_costs):
             members = np.concatenate([groups[group] for group in one.indices])
-            parts = micro_batches(members, costs, self.token_budget) if self.ran_short else [members]
+            too_large = self.ran_short and group_costs[one.indices].sum() > self.token_budget
+            parts = micro_batches(members, costs, self.token_budget) if too_large else [members]
             passes += [replace(one, indices=part) for part in parts]
         return passes
 
@@ -99,8 +102,9 @@ class Worker:
             return []
         groups = None
         if grouping:
-            even = int(costs[indices].sum()) // (LEAST_GROUPS_PER_RANK * self.size)
-            groups = grouping(min(even, *self.gather([self.token_budget // 2])))
+            budget = min(self.gather([self.token_budget]))
+            divisible = min(budget // 2, int(costs[indices].sum()) // (LEAST_GROUPS_PER_RANK * self.size))
+            groups = grouping(divisible if self.size > 1 or self.two_lanes else budget, budget)
 
         def work(one: Pass) -> T:
             result = compute(one.indices)

@@ -41,7 +41,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.spec, self.device = spec, device
         self.model: Any = model or load_model(spec, device)
-        self.projections = speed_up(self.decoder, spec.dtype)
+        self.projections = speed_up(self.decoder, list(self.layers) if spec.base.packs else [], spec.dtype)
         if spec.base.packs:
             enable_reading(self.layers)
         self.stock_attention = self.model.config._attn_implementation

@@ -113,7 +113,7 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     return _RmsNorm.apply(x, norm) if x.is_cpu else F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 
 
-def speed_up(decoder: Any, dtype: torch.dtype) -> dict[nn.Module, Projection]:
+def speed_up(decoder: nn.Module, packed_layers: Sequence[nn.Module], dtype: torch.dtype) -> dict[nn.Module, Projection]:
     """Returns the Projection that now computes each frozen linear layer."""
     projections = {
         module: Projection(module, dtype)
@@ -132,10 +132,12 @@ def speed_up(decoder: Any, dtype: torch.dtype) -> dict[nn.Module, Projection]:
         elif kind.removesuffix("RMSNorm") in LLAMA_FAMILY and not module.weight.requires_grad:
             module.forward = partial(_rms_norm, module)
         elif kind.removesuffix("MLP") in LLAMA_FAMILY and "silu" in type(module.act_fn).__name__.lower():
-            if group := frozen_group(module, "gate", "up", "down"):
+            group = frozen_group(module, "gate", "up", "down")
+            if group:
                 module.forward = partial(_gated_mlp, group)
-        elif kind.removesuffix("Attention") in LLAMA_FAMILY:
-            group = frozen_group(module, "q", "k", "v")
-            if group and module is not decoder.layers[-1].self_attn:  # the last layer needs only a few of its queries
+    for layer in packed_layers[:-1]:  # the last layer needs only a few of its queries
+        if type(layer).__name__.removesuffix("DecoderLayer") in LLAMA_FAMILY:
+            module = layer.get_submodule("self_attn")
+            if group := frozen_group(module, "q", "k", "v"):
                 module.forward = partial(_self_attention, module, module.forward, group)
     return projections

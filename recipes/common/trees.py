@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MOST_TEXTS_IN_GROUP = 64  # attention holds each text's whole path of keys
+# Attention holds each text's whole path of keys, so a shared token is cheap but not free.
+MOST_IN_GROUP, KEYS_PER_TOKEN = 64, 4
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -31,25 +32,29 @@ def tree_size(texts: Sequence[np.ndarray]) -> int:
 
 
 def related_groups(
-    texts: Sequence[np.ndarray], costs: np.ndarray, budget: int, most: int = MOST_TEXTS_IN_GROUP
+    texts: Sequence[np.ndarray], costs: np.ndarray, usual: int, most: float = np.inf
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Groups of examples that share enough to belong in one pass, and at most how many tokens each has as a tree.
+    """Groups of examples that share enough to belong in one pass, and what each group costs there.
 
-    Each example is known by one of its texts, and by its cost alone.
+    An example is known by one of its texts, and by its cost alone. A group may grow past the `usual` cost by as much
+    as the sharing saves, but never past `most`.
     """
     groups: list[list[int]] = []
-    sizes: list[int] = []
+    group_costs: list[int] = []
+    tokens = keys = 0
     for index, shared in _branches(texts) if texts else ():
         cost = int(costs[index])
-        related = groups and shared * 8 > cost and len(groups[-1]) < most
-        # A pass may grow past the budget by as much as the sharing saves.
-        if related and sizes[-1] + cost - shared <= budget + 4 * shared:
+        tokens, keys = tokens + cost - shared, keys + cost
+        together = max(tokens, keys // KEYS_PER_TOKEN)
+        related = groups and shared * 8 > cost and len(groups[-1]) < MOST_IN_GROUP
+        if related and tokens <= usual + 4 * shared and together <= most:
             groups[-1].append(index)
-            sizes[-1] += cost - shared
+            group_costs[-1] = together
         else:
             groups.append([index])
-            sizes.append(cost)
-    return [np.array(group) for group in groups], np.array(sizes, np.int64)
+            group_costs.append(cost)
+            tokens = keys = cost
+    return [np.array(group) for group in groups], np.array(group_costs, np.int64)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from recipes.common.arrays import Arrays, offsets, ranges
 from recipes.common.sources import Source
-from recipes.common.trees import MOST_TEXTS_IN_GROUP, related_groups
+from recipes.common.trees import related_groups
 
 COLUMNS: dict[str, DTypeLike] = {
     **dict.fromkeys(("tokens", "reads"), np.int32),
@@ -91,11 +91,10 @@ class Examples:
     def first_texts(self) -> list[np.ndarray]:
         return self._slices("tokens", "length", self.starts["text_count"][self.members])
 
-    def related(self, indices: np.ndarray, budget: int) -> tuple[list[np.ndarray], np.ndarray]:
+    def related(self, indices: np.ndarray, usual: int, most: int) -> tuple[list[np.ndarray], np.ndarray]:
         """These examples in groups with a common opening, such as the rows of one prompt, and each group's cost."""
         part = self[indices]
-        most = MOST_TEXTS_IN_GROUP // int(part.column("text_count").max())
-        groups, costs = related_groups(part.first_texts(), part.column("cost"), budget, most)
+        groups, costs = related_groups(part.first_texts(), part.column("cost"), usual, most)
         return [indices[group] for group in groups], costs
 
     def where(self, index: int) -> str:

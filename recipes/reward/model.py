@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +125,8 @@ class RewardModel:
         def compute(chosen: np.ndarray) -> Tensor:
             return self.network([ids[index] for index in chosen], [texts[index].reads for index in chosen])
 
-        grouping = partial(related_groups, ids, costs) if self.packs else None
+        # Unlike a training run, which has less memory to spare, scoring lets a long prompt's answers pass the budget.
+        grouping = (lambda usual, _: related_groups(ids, costs, usual)) if self.packs else None
         results: dict[int, Tensor] = {}
         for chosen, outputs in self.worker.map(compute, np.arange(len(texts)), costs, grouping=grouping):
             counts = [len(texts[index].reads) for index in chosen]

@@ -26,7 +26,7 @@ def best_of_eight(bench: Bench, run: Path, model: RewardModel, words: list[str],
         (passage(900 * n, 400), [passage(900 * n + 400 + 50 * k, 25 + 3 * k) for k in range(8)]) for n in range(prompts)
     ]
     chats = [single_text({"prompt": prompt, "completion": answer})[0] for prompt, answers in rows for answer in answers]
-    data, export = bench.folder / "texts.jsonl", bench.folder / "export"
+    data, export = bench.folder / "texts.jsonl", bench.new_folder()
     data.write_text("".join(json.dumps({"text": model.rows.strings(chat)[0]}) + "\n" for chat in chats))
     bench.measure("-m", "recipes.reward", "export", run, export)
     best = bench.fastest("pipeline", [{"micro_batch": size} for size in (1, 2, 8)], model=export, data=data, rows=8)
@@ -72,11 +72,13 @@ def server(bench: Bench, run: Path, words: list[str], count: int) -> None:
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("text", type=Path, help="a long UTF-8 text, from which prompts and answers are cut")
-    flags.add_argument("--prompts", type=int, default=4)
-    flags.add_argument("--requests", type=int, default=256)
+    flags.add_argument("--prompts", nargs="+", type=int, default=[1, 4])
+    flags.add_argument("--requests", nargs="+", type=int, default=[32, 320])
     given = flags.parse_args()
     bench, words = Bench(given), given.text.read_text().split()
     run = bench.ours("recipes.reward", "--model.layer", "last", "--data.max_rows", 32).details["run"]
     model = RewardModel.load(run)
-    best_of_eight(bench, run, model, words, given.prompts)
-    server(bench, run, words, given.requests)
+    for prompts in given.prompts:
+        best_of_eight(bench, run, model, words, prompts)
+    for requests in given.requests:
+        server(bench, run, words, requests)

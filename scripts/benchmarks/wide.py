@@ -86,6 +86,16 @@ class Cases:
         peer = self.peer("reward_trainer", **ids, head="lora", quantization=quantization)
         return self.bench.ours("recipes.reward", *reward.our_flags(data, count), *flags), peer
 
+    def shared_prompts(self, count: int) -> Pair:
+        """Four pairs to a prompt, scattered over the file."""
+        prompts = iter(self.rng.sample([self.passage(70) for _ in range(count // 4)] * 4, count))
+        data = self.rows(
+            count, lambda: {"prompt": next(prompts), "chosen": self.passage(30), "rejected": self.passage(30)}
+        )
+        flags = [*reward.our_flags(data, count), "--train.epochs", 1, "--model.layer", "last"]
+        peer = self.peer("reward_trainer", **reward.tokenise_for_peer(self.bench, data, count), head="linear")
+        return self.bench.ours("recipes.reward", *flags), peer
+
     def evaluate(self, count: int) -> Pair:
         data, report = self.pairs(count), self.bench.new_folder() / "report.json"
         ids = reward.tokenise_for_peer(self.bench, data, count)
@@ -147,6 +157,7 @@ class Cases:
             "prepare_text": (self.prepare_text, 2, "MB"),
             **{kind: (partial(self.feedback, kind), 500, "rows") for kind in kinds},
             "short_prompts": (partial(self.lora, prompt=6, answer=80), 4, "pairs"),
+            "shared_prompts": (self.shared_prompts, 8, "pairs"),
             "8bit": (partial(self.lora, quantization="8bit"), 4, "pairs"),
             "4bit": (partial(self.lora, quantization="4bit"), 4, "pairs"),
             "evaluate": (self.evaluate, 8, "pairs"),
