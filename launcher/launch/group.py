@@ -110,7 +110,7 @@ class RankGroup:
             self.busy.remove(connection)
             try:
                 outcome: Outcome = connection.recv()
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 failures.insert(0, self._death(connection))  # the cause of whatever the others report
             else:
                 failures += [outcome] if outcome.status else []

@@ -73,7 +73,7 @@ def main() -> None:
     while True:
         try:
             job = connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             break
         if job.log:
             _redirect_output(job.log)

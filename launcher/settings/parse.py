@@ -4,7 +4,7 @@ import argparse
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -12,8 +12,6 @@ from pydantic.fields import FieldInfo
 
 from launcher.errors import UserError
 from launcher.settings.base import RunSettings, Section, flatten
-
-S = TypeVar("S", bound=Section)
 
 
 class Parser(argparse.ArgumentParser):
@@ -91,7 +89,7 @@ def _unknown(name: str, known: Sequence[str]) -> UserError:
     return UserError(f"There is no setting --{name}. {hint}")
 
 
-def _validate(schema: type[S], values: dict[str, Any]) -> S:
+def _validate[S: Section](schema: type[S], values: dict[str, Any]) -> S:
     known = dict(fields(schema))
     nested: dict[str, Any] = {}
     for name, value in values.items():
@@ -113,7 +111,7 @@ def _validate(schema: type[S], values: dict[str, Any]) -> S:
         raise UserError("\n".join(problems)) from error
 
 
-def parse(
+def parse[S: Section](
     schema: type[S],
     argv: Sequence[str],
     prog: str,

@@ -7,13 +7,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import torch
 
-T = TypeVar("T")
-R = TypeVar("R")
 MOST_IMBALANCE = 1.15  # beyond it, one lane idles for longer than lanes save
 ATTENTION_TOKENS = 4096  # at about this length, attention doubles what a token costs
 
@@ -45,7 +42,7 @@ def _helper() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "lane")
 
 
-def side_by_side(work: Callable[[T], R], first: Sequence[T], second: Sequence[T]) -> list[R]:
+def side_by_side[T, R](work: Callable[[T], R], first: Sequence[T], second: Sequence[T]) -> list[R]:
     """The results for `first`, then for `second`. An error in either lane ends both."""
     threads, failed = torch.get_num_threads(), threading.Event()
     # These modes belong to a thread, so the helper must enter them too.

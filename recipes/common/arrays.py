@@ -62,7 +62,7 @@ def cached_arrays(
         if folder.exists():
             try:
                 return Arrays(folder)
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 console.say(f"The cached tokens in {folder} are damaged; preparing them again.")
                 remove(folder)
         with atomic(folder) as draft, ExitStack() as files:

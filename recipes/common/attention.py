@@ -116,7 +116,7 @@ def _compare_with_plain(
     key, value = tree.along_paths(key), tree.along_paths(value)
     lengths = (tree.query_lengths, tree.query_lengths, tree.key_lengths, tree.key_lengths)
     with torch.autocast(output.device.type, enabled=False):
-        for got, q, k, v in zip(*map(torch.split, (output, query, key, value), lengths), strict=True):
+        for got, q, k, v in zip(*map(torch.split, (output, query, key, value), lengths, strict=False), strict=True):
             got, q, k, v = (states[:, 0].float() for states in (got[-256:], q[-256:], k, v))  # the first head
             scores = q @ k.T * (scale or q.shape[-1] ** -0.5) + tree.mask(len(q), len(k), window, output.dtype)
             expected = scores.softmax(-1) @ v

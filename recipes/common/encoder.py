@@ -160,7 +160,7 @@ class Encoder:
             try:
                 if ("probe_text" if "beside" in feature else "probe_name") in self._apply_template(messages, tools):
                     shown.add(feature)
-            except (jinja2.TemplateError, TypeError, ValueError):
+            except jinja2.TemplateError, TypeError, ValueError:
                 pass
         return shown
 

@@ -96,7 +96,7 @@ def as_number(value: Any, name: str) -> float:
     try:
         if math.isfinite(number := float(value)) and abs(number) < 1e18:
             return number
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         pass
     raise BrokenRow(f"`{name}` should be a number, not {excerpt(value)}")
 
@@ -120,7 +120,7 @@ def as_list(value: Any, name: str) -> list[Any]:
         except ValueError as error:
             try:
                 value = ast.literal_eval(value.strip())  # as pandas writes a list
-            except (ValueError, SyntaxError, RecursionError, MemoryError):
+            except ValueError, SyntaxError, RecursionError, MemoryError:
                 raise BrokenRow(f"`{name}` is not a JSON list ({error})") from error
     if not isinstance(value, list) or not value:
         raise BrokenRow(f"`{name}` should be a list with something in it, not {excerpt(value)}")

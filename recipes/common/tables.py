@@ -124,7 +124,7 @@ def _sheet_lines(sheet: Any, formulas: Any, width: int) -> Iterator[Cells]:
         written = cells
         if any(cell.value is None for cell in cells):  # only then must the sheet be parsed a second time, up to here
             written = next(row for number, row in as_written if number == line)
-        yield line, [*map(_cell, cells, written), *[""] * (width - len(cells))]
+        yield line, [*map(_cell, cells, written, strict=False), *[""] * (width - len(cells))]
 
 
 def _sheet_rows(book: Any, formulas: Any, path: Path, known: Known, limit: int) -> Iterator[Row]:

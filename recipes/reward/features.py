@@ -56,7 +56,7 @@ class FeatureCache:
                 try:
                     with safe_open(path, "np") as file:
                         done[row, file.get_tensor("examples")] = True
-                except (SafetensorError, FileNotFoundError):
+                except SafetensorError, FileNotFoundError:
                     console.say(f"The cached features in {path} are damaged; computing them again.")
                     path.unlink(missing_ok=True)
         return np.flatnonzero(~done.all(0))

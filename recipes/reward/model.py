@@ -65,7 +65,7 @@ class RewardModel:
         base: str | None = None,
         cache_dir: Path | None = None,
         plan: Plan | None = None,
-    ) -> "RewardModel":
+    ) -> RewardModel:
         """Load a run, or any one-label classifier. The default device is this rank's GPU, or else the freest."""
         from recipes.reward.classifier import load_classifier
 
@@ -91,7 +91,7 @@ class RewardModel:
         )
 
     @classmethod
-    def for_command(cls, settings: ScoringSettings, world: World) -> "RewardModel":
+    def for_command(cls, settings: ScoringSettings, world: World) -> RewardModel:
         """In the precision that it was trained in, unless the user chose another."""
         chosen = settings.precision or world.plan.config_precision or SavedModel.find(settings.run) is None
         model = cls.load(
