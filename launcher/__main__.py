@@ -10,7 +10,10 @@ from launcher.settings.base import Folder, Section, default_cache_dir, option
 from launcher.settings.parse import parse
 
 COMMANDS = {
-    "doctor": ("launcher.doctor:main", "check this machine: binding, an all-reduce, and the precisions that work"),
+    "doctor": (
+        "launcher.doctor.command:main",
+        "check this machine: binding, an all-reduce, and the precisions that work",
+    ),
     "sweep": ("launcher.sweep.command:main", "run a sweep over a pool of GPUs"),
     "compare": ("launcher.sweep.leaderboard:main", "rank any runs, showing the settings that differ"),
     "dashboard": ("launcher.sweep.dashboard:main", "save a wandb dashboard for a sweep"),

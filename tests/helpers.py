@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -146,3 +147,35 @@ def wandb_runs(folder):
                 run["summary"] |= values(record.summary.update)
         runs.append(run)
     return runs
+
+
+def assert_all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(gone, processes)))
+
+
+def planted(kind, rng):
+    """An answer's quality is how many of its words are `yes` rather than `no`."""
+
+    def answer(quality):
+        return " ".join(["no"] * (4 - quality) * 2 + ["yes"] * quality * 2)
+
+    low, middle, high = sorted(rng.sample(range(5), 3))
+    up, flip = rng.random() < 0.8, rng.random() < 0.5
+    return {"prompt": sentence(rng, 4)} | {
+        "pairs": {"chosen": answer(high), "rejected": answer(low)},
+        "verdicts": {
+            "output_1": answer(low if flip else high),
+            "output_2": answer(high if flip else low),
+            "label": 1 + flip,
+        },
+        "rankings": {"answers": [answer(middle), answer(high), answer(low)], "ranks": [2, 1, 3]},
+        "thumbs": {"completion": answer(4 * up), "label": up},
+        "ratings": {"response": answer(middle), "helpfulness": 20 * middle, "verbosity": -middle if up else None},
+        "steps": {"completions": [answer(4 * up), answer(4 * flip)], "labels": [up, flip]},
+    }[kind]

@@ -23,7 +23,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def run_job(job: Job, plan: Plan, store: Path) -> None:
-    from launcher.training.world import World
+    from launcher.runtime.world import World
 
     command = load_recipe(job.program).command(job.command)
     settings = command.settings.model_validate(job.settings)

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from launcher import console
 from launcher.errors import UserError
+from launcher.runtime.world import World
 from launcher.storage import atomic, file_digest, read_versioned, remove, remove_drafts, write_json
-from launcher.training.world import World
 
 FORMAT_VERSION = 1
 FILE_BYTES = 2**30  # bounds the memory that saving and loading take

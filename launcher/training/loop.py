@@ -18,13 +18,13 @@ import torch
 from launcher import console
 from launcher.errors import Stop
 from launcher.run_folder import CHECKPOINTS
+from launcher.runtime.passes import Pass
+from launcher.runtime.signals import StopRequest, deferred_signals, interrupted
 from launcher.training import checkpoints
 from launcher.training.optimizer import Optimizer
-from launcher.training.passes import Pass
 from launcher.training.run import Run, peak_memory_gib
 from launcher.training.schedule import Schedule
 from launcher.training.sharding import whole
-from launcher.training.signals import StopRequest, deferred_signals, interrupted
 from launcher.training.task import Task
 
 FP16_SCALE = 2.0**16

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from launcher.errors import UserError, optional_import
+from launcher.runtime.world import World
 from launcher.settings.base import TrainSettings
 from launcher.training.sharding import is_sharded, local, shaped_like, whole
-from launcher.training.world import World
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

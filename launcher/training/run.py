@@ -16,6 +16,7 @@ import yaml
 from launcher import console, run_folder
 from launcher.errors import Stop, UserError
 from launcher.run_folder import CHECKPOINTS, METRICS, MODEL, REPORT, SETTINGS
+from launcher.runtime.world import World
 from launcher.settings.base import RunSettings, flatten
 from launcher.settings.parse import read_yaml
 from launcher.storage import atomic, finite, remove, remove_drafts
@@ -23,7 +24,6 @@ from launcher.training import checkpoints
 from launcher.training.optimizer import trained_parameters
 from launcher.training.sharding import whole
 from launcher.training.tracking import Tracker
-from launcher.training.world import World
 
 # These never change what is learned, so a resumed run may.
 FREE_ON_RESUME = (

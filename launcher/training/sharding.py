@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from launcher.training.world import World
+from launcher.runtime.world import World
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

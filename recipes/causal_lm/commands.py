@@ -8,21 +8,21 @@ import torch
 
 from launcher import console
 from launcher.errors import UserError
+from launcher.runtime.passes import release_memory
+from launcher.runtime.world import DTYPES, World
 from launcher.storage import atomic, write_json
-from launcher.training.passes import release_memory
-from launcher.training.world import DTYPES, World
-from recipes.causal_lm.corpus import start_id
-from recipes.causal_lm.data import find_text, read_corpus, whole_blocks
+from recipes.causal_lm.data.corpus import start_id
+from recipes.causal_lm.data.load import find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import EvaluateSettings, GenerateSettings
 from recipes.causal_lm.task import limit_budget, measure
-from recipes.common import memory
-from recipes.common.backbone import Backbone
-from recipes.common.encoder import Encoder
-from recipes.common.exporting import check_export_target, stock_config, write_stock_model
-from recipes.common.messages import Chat, message
-from recipes.common.saved import SavedModel
+from recipes.common.data.sources import check_not_input
+from recipes.common.model import memory
+from recipes.common.model.backbone import Backbone
+from recipes.common.model.exporting import check_export_target, stock_config, write_stock_model
+from recipes.common.model.saved import SavedModel
 from recipes.common.settings import ExportSettings, SavedRunSettings
-from recipes.common.sources import check_not_input
+from recipes.common.text.encoder import Encoder
+from recipes.common.text.messages import Chat, message
 
 
 def _load(saved: SavedModel, settings: SavedRunSettings, world: World) -> Backbone:

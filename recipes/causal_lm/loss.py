@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recipes.common.projection import product_dtype
+from recipes.common.fused.projection import product_dtype
 
 CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**23, 2**27
 CPU_WORDS_PER_PRODUCT = 1024

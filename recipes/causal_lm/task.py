@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from launcher import console
+from launcher.runtime.world import World
 from launcher.training.task import Sums, Task
-from launcher.training.world import World
-from recipes.causal_lm.blocks import Blocks
+from recipes.causal_lm.data.blocks import Blocks
 from recipes.causal_lm.loss import summed_cross_entropy
-from recipes.common.backbone import Backbone, Batch
-from recipes.common.base_model import BaseModel
-from recipes.common.encoder import Encoder
-from recipes.common.tree_layout import to_device
+from recipes.common.model.backbone import Backbone, Batch
+from recipes.common.model.base_model import BaseModel
+from recipes.common.packing.tree_layout import to_device
+from recipes.common.text.encoder import Encoder
 
 
 def has_plain_logits(base: BaseModel) -> bool:

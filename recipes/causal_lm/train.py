@@ -7,19 +7,19 @@ import numpy as np
 from torch import Tensor
 
 from launcher import console
+from launcher.runtime.world import World
 from launcher.training.loop import train
 from launcher.training.run import Run, show_settings
 from launcher.training.schedule import Schedule, balance, micro_batches
-from launcher.training.world import World
-from recipes.causal_lm.blocks import Blocks
-from recipes.causal_lm.data import load_data, show_account
+from recipes.causal_lm.data.blocks import Blocks
+from recipes.causal_lm.data.load import load_data, show_account
 from recipes.causal_lm.settings import CausalSettings
 from recipes.causal_lm.task import CausalTask, limit_budget, measure
-from recipes.common import memory
-from recipes.common.accounts import quoted, write_skipped
-from recipes.common.backbone import training_backbone
-from recipes.common.loading import BackboneSpec
-from recipes.common.saved import save_backbone, starting_point
+from recipes.common.data.accounts import quoted, write_skipped
+from recipes.common.model import memory
+from recipes.common.model.backbone import training_backbone
+from recipes.common.model.loading import BackboneSpec
+from recipes.common.model.saved import save_backbone, starting_point
 
 DEFAULT_BLOCK_LENGTH = 1024
 

@@ -9,10 +9,10 @@ RECIPE = Recipe(
     settings=RewardSettings,
     train="recipes.reward.train:train_reward_model",
     commands={
-        "evaluate": Command(EvaluateSettings, "recipes.reward.evaluate:evaluate", ("run", "file")),
-        "score": Command(ScoreSettings, "recipes.reward.score:score", ("run", "file")),
-        "serve": Command(ServeSettings, "recipes.reward.serve:serve", ("run",), one_process=True),
-        "export": Command(ExportSettings, "recipes.reward.export:export", ("run", "folder"), one_process=True),
+        "evaluate": Command(EvaluateSettings, "recipes.reward.commands.evaluate:evaluate", ("run", "file")),
+        "score": Command(ScoreSettings, "recipes.reward.commands.score:score", ("run", "file")),
+        "serve": Command(ServeSettings, "recipes.reward.commands.serve:serve", ("run",), one_process=True),
+        "export": Command(ExportSettings, "recipes.reward.commands.export:export", ("run", "folder"), one_process=True),
     },
     presets=Path(__file__).parent / "presets",
 )

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from launcher.errors import UserError
 from launcher.settings.base import Precision
-from recipes.common.backbone import Backbone
-from recipes.common.base_model import find_base_model
-from recipes.common.encoder import Encoder, load_tokenizer
-from recipes.common.loading import BackboneSpec, load_pretrained
+from recipes.common.model.backbone import Backbone
+from recipes.common.model.base_model import find_base_model
+from recipes.common.model.loading import BackboneSpec, load_pretrained
+from recipes.common.packing.trees import pad
 from recipes.common.settings import ModelSettings
-from recipes.common.trees import pad
-from recipes.reward.encoding import RowEncoder
+from recipes.common.text.encoder import Encoder, load_tokenizer
+from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.model import HeadOnBackbone, Network
 
 

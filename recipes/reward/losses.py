@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.errors import UserError
-from recipes.common.arrays import offsets
-from recipes.common.rows import plain_name
-from recipes.common.tree_layout import to_device
-from recipes.reward.examples import Examples
-from recipes.reward.records import Kind
+from recipes.common.data.arrays import offsets
+from recipes.common.data.rows import plain_name
+from recipes.common.packing.tree_layout import to_device
+from recipes.reward.data.examples import Examples
+from recipes.reward.data.records import Kind
 from recipes.reward.settings import LossSettings
 
 CPU = torch.device("cpu")

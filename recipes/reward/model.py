@@ -13,19 +13,19 @@ from torch import Tensor
 from launcher.errors import UserError
 from launcher.launch import gpus
 from launcher.launch.plan import Plan
+from launcher.runtime.passes import Worker
+from launcher.runtime.world import World
 from launcher.settings.base import Precision, default_cache_dir
-from launcher.training.passes import Worker
-from launcher.training.world import World
-from recipes.common import memory
-from recipes.common.backbone import Backbone
-from recipes.common.messages import Message
-from recipes.common.rows import BrokenRow
-from recipes.common.saved import SavedModel
-from recipes.common.trees import related_groups
-from recipes.reward import texts as row_texts
-from recipes.reward.encoding import Encoded, RowEncoder
+from recipes.common.data.rows import BrokenRow
+from recipes.common.model import memory
+from recipes.common.model.backbone import Backbone
+from recipes.common.model.saved import SavedModel
+from recipes.common.packing.trees import related_groups
+from recipes.common.text.messages import Message
+from recipes.reward.data import texts as row_texts
+from recipes.reward.data.encoding import Encoded, RowEncoder
+from recipes.reward.data.records import Text
 from recipes.reward.losses import Objective
-from recipes.reward.records import Text
 from recipes.reward.settings import ScoringSettings
 
 HEAD = "head.safetensors"

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from launcher import console
+from launcher.runtime.world import World
 from launcher.training.task import Sums, Task
-from launcher.training.world import World
-from recipes.common.backbone import Backbone, Batch
-from recipes.reward.data import Data
-from recipes.reward.examples import Examples
+from recipes.common.model.backbone import Backbone, Batch
+from recipes.reward.data.examples import Examples
+from recipes.reward.data.load import Data
+from recipes.reward.evaluation.metrics import Judgement
 from recipes.reward.losses import Objective, Targets, credits
-from recipes.reward.metrics import Judgement
 
 
 class Head(nn.Module):

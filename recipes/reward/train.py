@@ -13,23 +13,23 @@ from torch import Tensor
 from launcher import console
 from launcher.errors import UserError
 from launcher.run_folder import REPORT
+from launcher.runtime.world import World
 from launcher.training.loop import train
 from launcher.training.run import Run, show_settings
-from launcher.training.world import World
-from recipes.common import memory
-from recipes.common.accounts import write_skipped
-from recipes.common.backbone import Backbone, training_backbone
-from recipes.common.base_model import BaseModel
-from recipes.common.loading import BackboneSpec
-from recipes.common.saved import SavedModel, save_backbone, starting_point
-from recipes.reward.data import Data, load_data, show_checks
-from recipes.reward.encoding import RowEncoder
-from recipes.reward.features import FeatureCache, candidate_layers
-from recipes.reward.linear import LinearHead, cached_features, choose_head
+from recipes.common.data.accounts import write_skipped
+from recipes.common.model import memory
+from recipes.common.model.backbone import Backbone, training_backbone
+from recipes.common.model.base_model import BaseModel
+from recipes.common.model.loading import BackboneSpec
+from recipes.common.model.saved import SavedModel, save_backbone, starting_point
+from recipes.reward.data.encoding import RowEncoder
+from recipes.reward.data.load import Data, load_data, show_checks
+from recipes.reward.data.records import Kind
+from recipes.reward.evaluation.report import write_report
+from recipes.reward.linear.features import FeatureCache, candidate_layers
+from recipes.reward.linear.selection import LinearHead, cached_features, choose_head
 from recipes.reward.losses import Objective
 from recipes.reward.model import HEAD
-from recipes.reward.records import Kind
-from recipes.reward.report import write_report
 from recipes.reward.settings import RewardSettings
 from recipes.reward.task import Head, RewardTask
 

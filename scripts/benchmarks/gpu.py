@@ -11,11 +11,11 @@ from harness import Bench, parser
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from launcher.training.health import product_rate
-from launcher.training.world import DTYPES
-from recipes.common.backbone import Backbone
-from recipes.common.base_model import find_base_model
-from recipes.common.loading import BackboneSpec
+from launcher.doctor.checks import product_rate
+from launcher.runtime.world import DTYPES
+from recipes.common.model.backbone import Backbone
+from recipes.common.model.base_model import find_base_model
+from recipes.common.model.loading import BackboneSpec
 
 # hidden, MLP, layers, heads, key-value heads. `tiny` is for trying this script on a CPU.
 SHAPES = {"tiny": (64, 128, 2, 4, 2), "1b": (2048, 8192, 16, 32, 8), "8b": (4096, 14336, 32, 32, 8)}

@@ -14,13 +14,13 @@ from trl import RewardConfig, RewardTrainer
 
 from launcher.launch.plan import Plan
 from launcher.run_folder import read_summary
+from launcher.runtime.world import World
 from launcher.settings.parse import parse
-from launcher.training.world import World
-from recipes.common.saved import SavedModel
-from recipes.reward.data import load_data
-from recipes.reward.encoding import RowEncoder
-from recipes.reward.features import FeatureCache
-from recipes.reward.metrics import wilson_interval
+from recipes.common.model.saved import SavedModel
+from recipes.reward.data.encoding import RowEncoder
+from recipes.reward.data.load import load_data
+from recipes.reward.evaluation.metrics import wilson_interval
+from recipes.reward.linear.features import FeatureCache
 from recipes.reward.settings import RewardSettings
 
 

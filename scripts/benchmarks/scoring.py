@@ -10,10 +10,10 @@ from pathlib import Path
 import httpx
 from harness import Bench, parser
 
-from launcher.training.world import World
+from launcher.runtime.world import World
 from recipes.reward import RewardModel
+from recipes.reward.data.texts import single_text
 from recipes.reward.settings import ScoringSettings
-from recipes.reward.texts import single_text
 
 CLIENTS = 32
 

@@ -1,0 +1,17 @@
+"""`python -m launcher doctor`: starts the ranks as a run would, and checks them. Downloads nothing."""
+
+from launcher.recipe import Command, Recipe
+from launcher.settings.base import LaunchSettings, RunSettings
+
+CHECKS = "launcher.doctor.checks:check_machine"
+
+
+class DoctorSettings(LaunchSettings):
+    """Check this machine: binding, an all-reduce, and the precisions that work."""
+
+
+RECIPE = Recipe("doctor", RunSettings, CHECKS, {"doctor": Command(DoctorSettings, CHECKS)})
+
+
+def main(argv: list[str]) -> None:
+    RECIPE.main(["doctor", *argv], program="launcher.doctor.command")

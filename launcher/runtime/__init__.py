@@ -1,0 +1,1 @@
+"""One rank: the Accelerator, precision, and how forward passes are run."""

@@ -1,0 +1,1 @@
+"""From documents and conversations to blocks of tokens."""

@@ -1,0 +1,137 @@
+"""Documents as one cached, memory-mapped array of tokens, with a flag on each token that is a target.
+
+A text document is stored as start token, text, end token. The start token is the only one that is no target: it is
+there so that the text's first token can be predicted too.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from launcher import console
+from launcher.errors import UserError
+from launcher.storage import digest
+from recipes.causal_lm.data.answers import AnswerFinder
+from recipes.causal_lm.data.chunks import Chunk, chunks, tokenize_chunks
+from recipes.causal_lm.data.documents import Conversation, Document, DocumentReader, pieces_of
+from recipes.causal_lm.settings import DocumentSettings
+from recipes.common.data.arrays import Arrays, ArrayWriter, cached_arrays
+from recipes.common.data.rows import BrokenRow, Row, as_text
+from recipes.common.data.sources import Source
+from recipes.common.text.encoder import Encoder
+
+CACHE_VERSION = 1
+BATCH_CHARACTERS = 2**21
+COLUMNS: dict[str, DTypeLike] = {
+    "tokens": np.int32,
+    "is_target": np.bool_,
+    **dict.fromkeys(("length", "targets", "bytes"), np.int64),  # per document
+    **dict.fromkeys(("source", "line"), np.int32),
+    "is_chat": np.bool_,
+}
+
+
+def start_id(encoder: Encoder) -> int:
+    """The model's BOS; without one, the end token, which stood between documents in pre-training."""
+    return encoder.start_ids[0] if encoder.start_ids else encoder.end_id
+
+
+def prepare_corpus(
+    sources: Sequence[Source] | str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path
+) -> Arrays:
+    """A string is the text itself."""
+    if isinstance(sources, str):
+        content: Any = sources
+        description = "--data.text"
+    else:
+        content, description = [(s.name, s.fingerprint()) for s in sources], ", ".join(s.name for s in sources[:3])
+    reading = {name: getattr(settings, name) for name in DocumentSettings.model_fields}
+    key = digest("causal_lm", CACHE_VERSION, content, reading, encoder.fingerprint)
+    return cached_arrays(
+        cache_dir, key, description, COLUMNS, lambda out: _Builder(settings, encoder, out).build(sources)
+    )
+
+
+class _Builder:
+    def __init__(self, settings: DocumentSettings, encoder: Encoder, writer: ArrayWriter) -> None:
+        self.settings, self.encoder, self.writer, self.reader = settings, encoder, writer, DocumentReader(settings)
+        self.answers = AnswerFinder(encoder)
+        self.names: dict[str, int] = {}
+        # Chunks wait here, so that many are tokenised at once; a document's last chunk comes with its origin.
+        self.waiting: list[tuple[Chunk, Row | None]] = []
+        self.waiting_characters = self.open_length = self.open_bytes = 0
+
+    def build(self, sources: Sequence[Source] | str) -> dict[str, Any]:
+        documents: Iterator[Document]
+        if isinstance(sources, str):
+            documents = iter([Document(Row("--data.text", 1), pieces_of(sources))])
+        else:
+            documents = itertools.chain.from_iterable(map(self.reader.read, sources))
+        with console.Bar("Tokenising", None) as self.bar:
+            for document in itertools.islice(documents, self.settings.max_rows):
+                try:
+                    if isinstance(document.content, Conversation):
+                        self._add_conversation(document.content, document.origin)
+                    else:
+                        self._add_text(document.content, document.origin)
+                except BrokenRow as error:
+                    self.reader.skipped.broken(document.origin, error)
+            self._flush()
+        if not self.writer.lengths["length"]:
+            name = "--data.text" if isinstance(sources, str) else sources[0].name
+            raise UserError(f"{name} is empty: it holds no text, or no answer, to learn from. Name another.")
+        unused = sorted(self.reader.unused_columns)
+        return {"names": list(self.names), "skipped": self.reader.skipped.rows, "unused_columns": unused}
+
+    def _add_text(self, pieces: Iterable[str], origin: Row) -> None:
+        parts = chunks((as_text(piece, "text") for piece in pieces), self.encoder)
+        current = next(parts)
+        for following in parts:
+            self._queue(current, None)
+            current = following
+        if current.anchor or current.text.strip():
+            self._queue(current, origin)
+        else:
+            self.reader.skipped.add(origin, "empty")
+
+    def _queue(self, chunk: Chunk, closes: Row | None) -> None:
+        self.waiting.append((chunk, closes))
+        self.waiting_characters += len(chunk.text) + 100
+        if self.waiting_characters > BATCH_CHARACTERS:
+            self._flush()
+
+    def _flush(self) -> None:
+        waiting, self.waiting, self.waiting_characters = self.waiting, [], 0
+        start, end, before = start_id(self.encoder), self.encoder.end_id, self.writer.lengths["tokens"]
+        for (chunk, closes), ids in zip(waiting, tokenize_chunks([c for c, _ in waiting], self.encoder), strict=True):
+            if closes and ids[-1] != end:
+                ids = np.append(ids, end)
+            if not self.open_length:
+                self.writer.append(tokens=start, is_target=False)
+                ids = ids[1:] if len(ids) > 1 and ids[0] == start else ids
+            self.writer.append(tokens=ids, is_target=np.ones(len(ids), bool))
+            self.open_length += len(ids)
+            self.open_bytes += len(chunk.text.encode())
+            if closes:
+                self._close(closes, self.open_length + 1, self.open_length, self.open_bytes, is_chat=False)
+                self.open_length = self.open_bytes = 0
+        self.bar.advance(self.writer.lengths["tokens"] - before)
+
+    def _add_conversation(self, conversation: Conversation, origin: Row) -> None:
+        ids, is_target, size = self.answers.mark(conversation)
+        if not is_target.any():
+            self.reader.skipped.add(origin, "no answer")
+            return
+        if self.waiting:
+            self._flush()
+        self.writer.append(tokens=ids, is_target=is_target)
+        self._close(origin, len(ids), int(is_target.sum()), size, is_chat=True)
+        self.bar.advance(len(ids))
+
+    def _close(self, origin: Row, length: int, targets: int, size: int, *, is_chat: bool) -> None:
+        source = self.names.setdefault(origin.source, len(self.names))
+        self.writer.append(length=length, targets=targets, bytes=size, source=source, line=origin.line, is_chat=is_chat)

@@ -1,0 +1,124 @@
+"""Reading sources as documents. A text document is a stream of pieces, so no file has to fit in memory."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from launcher.errors import UserError
+from recipes.causal_lm.settings import DocumentSettings
+from recipes.common.data.columns import CONVERSATION_ROLES, ColumnNames, cells_by_role, with_columns
+from recipes.common.data.rows import BrokenRow, Row, Skipped, as_text
+from recipes.common.data.sources import ROW_SUFFIXES, File, Source
+from recipes.common.data.text_files import open_text
+from recipes.common.text.messages import (
+    Chat,
+    answer_of,
+    chat_of,
+    join,
+    prompt_of,
+    required_messages,
+    without_answer,
+)
+
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", "", *ROW_SUFFIXES)
+ROLES = CONVERSATION_ROLES | {"text": ("text", "content", "document", "body")}
+MAX_ROW_CHARACTERS = 50_000_000
+PIECE_CHARACTERS = 2**16
+
+
+@dataclass(frozen=True)
+class Conversation:
+    chat: Chat
+    first_trained: int  # answers from this turn on are targets
+
+
+@dataclass(frozen=True)
+class Document:
+    origin: Row
+    content: Iterable[str] | Conversation
+
+
+def pieces_of(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
+
+
+def _numbered_pieces(file: IO[str], unit: str) -> Iterator[tuple[int, str]]:
+    """(the line on which its document starts, piece). The newlines between documents belong to none."""
+    line, start, held, at_line_start = 1, None, "", True
+    for piece in iter(lambda: file.readline(PIECE_CHARACTERS), ""):
+        ends_line = piece.endswith("\n")
+        if at_line_start and not piece.strip() and len(piece) < PIECE_CHARACTERS:
+            start = None
+        else:
+            if start is None or (unit == "line" and at_line_start):
+                start, held = line, ""
+            yield start, held + piece.removesuffix("\n")
+            held = "\n" * ends_line
+        line, at_line_start = line + ends_line, ends_line
+
+
+def _file_pieces(source: File, settings: DocumentSettings) -> Iterator[tuple[int, str]]:
+    with open_text(source.path, settings.encoding) as file:
+        whole = ((1, piece) for piece in iter(lambda: file.read(PIECE_CHARACTERS), ""))
+        for line, piece in whole if settings.document == "file" else _numbered_pieces(file, settings.document):
+            if "\0" in piece or (line == 1 and piece.startswith(("%PDF-", "{\\rtf"))):
+                raise UserError(f"{source.name} is not plain text. Save it as .txt, or check --data.encoding.")
+            yield line, piece
+
+
+class DocumentReader:
+    def __init__(self, settings: DocumentSettings) -> None:
+        self.settings, self.names = settings, ColumnNames(ROLES, settings.columns)
+        self.skipped = Skipped(settings.skip_broken)
+        self.unused_columns: set[str] = set()
+
+    def read(self, source: Source) -> Iterator[Document]:
+        """Each document's pieces must be consumed before the next document is asked for."""
+        return self._rows(source) if source.has_rows or not isinstance(source, File) else self._text_file(source)
+
+    def _text_file(self, source: File) -> Iterator[Document]:
+        line = 0
+        for line, pieces in itertools.groupby(_file_pieces(source, self.settings), key=lambda item: item[0]):
+            yield Document(Row(source.name, line), (piece for _, piece in pieces))
+        if not line:
+            self.skipped.add(Row(source.name, 1), "empty")
+
+    def _rows(self, source: Source) -> Iterator[Document]:
+        roles: dict[str, str] = {}
+        matched = None
+        for row, columns in with_columns(source.rows(self.names.known, self.settings.encoding, MAX_ROW_CHARACTERS)):
+            if columns and columns is not matched:
+                roles, matched = self._roles(source, columns), columns
+            try:
+                yield Document(row, _content(cells_by_role(row, roles)))
+            except BrokenRow as error:
+                self.skipped.broken(row, error)
+        self.unused_columns |= set(matched or ()) - set(roles.values())
+
+    def _roles(self, source: Source, columns: Sequence[str]) -> dict[str, str]:
+        self.names.check_renames_used(columns)
+        roles = self.names.match(columns)
+        # Beside a prompt and an answer, `messages` is the whole conversation, and the answer may be just its result.
+        whole = {"messages", "prompt"} <= roles.keys() and "completion" not in self.settings.columns
+        if "completion" in roles and roles.keys() & {"prompt", "input", "messages"} and not whole:
+            wanted = roles.keys() - {"text"}
+        elif roles.keys() & {"messages", "text"}:
+            wanted = {"messages", "system", "tools"} if "messages" in roles else {"text"}
+        else:
+            raise UserError(
+                f"{source.name} has no text, messages, or prompt and completion. Its columns: {', '.join(columns)}. "
+                "Name yours, as in --data.columns text=COLUMN."
+            )
+        return {role: column for role, column in roles.items() if role in wanted}
+
+
+def _content(cells: dict[str, Any]) -> Iterable[str] | Conversation:
+    if "completion" in cells:
+        prompt = prompt_of(cells)
+        answer = answer_of(prompt, cells["completion"], "completion")
+        prompt = without_answer(prompt, [answer])
+        return Conversation(chat_of(cells, join(prompt, answer)), len(chat_of(cells, prompt).messages) if prompt else 0)
+    if "messages" in cells:
+        return Conversation(chat_of(cells, required_messages(cells["messages"], "messages")), 0)
+    return pieces_of(as_text(cells.get("text"), "text"))

@@ -1,0 +1,1 @@
+"""From sources and file formats to rows."""

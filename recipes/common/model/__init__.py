@@ -1,0 +1,1 @@
+"""Loading, quantisation, LoRA, saving and memory."""

@@ -1,0 +1,1 @@
+"""What a trained reward model is used for."""

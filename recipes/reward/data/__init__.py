@@ -1,0 +1,1 @@
+"""From feedback layouts to examples and their splits."""

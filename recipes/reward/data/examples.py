@@ -1,0 +1,107 @@
+"""Prepared examples: a view of the cached arrays. An example has texts, and a text has reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from recipes.common.data.arrays import Arrays, offsets, ranges
+from recipes.common.data.sources import Source
+from recipes.common.packing.trees import related_groups
+
+COLUMNS: dict[str, DTypeLike] = {
+    **dict.fromkeys(("tokens", "reads"), np.int32),
+    **dict.fromkeys(("length", "full_length", "read_count"), np.int32),  # per text
+    **dict.fromkeys(("kind", "text_count", "label_count", "cost", "subset", "source", "line"), np.int32),  # per example
+    "opening": np.uint64,
+    "labels": np.float32,
+}
+
+
+@dataclass(frozen=True)
+class Examples:
+    arrays: Arrays
+    source_names: list[str]
+    starts: dict[str, np.ndarray]
+    members: np.ndarray  # rows of the arrays
+
+    @classmethod
+    def all_of(cls, arrays: Arrays, sources: Sequence[Source]) -> Self:
+        starts = {name: offsets(arrays[name]) for name in ("length", "read_count", "text_count", "label_count")}
+        return cls(arrays, [source.name for source in sources], starts, np.arange(len(arrays["kind"])))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, indices: np.ndarray | slice) -> Self:
+        return replace(self, members=self.members[indices])
+
+    def column(self, name: str) -> np.ndarray:
+        return self.arrays[name][self.members]
+
+    @property
+    def attributes(self) -> list[str]:
+        return list(self.arrays.facts["attributes"])
+
+    @property
+    def text_rows(self) -> np.ndarray:
+        first = self.starts["text_count"]
+        return ranges(first[self.members], first[self.members + 1])
+
+    def _read_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        first_text, first_read = self.starts["text_count"], self.starts["read_count"]
+        return first_read[first_text[self.members]], first_read[first_text[self.members + 1]]
+
+    @property
+    def read_rows(self) -> np.ndarray:
+        return ranges(*self._read_bounds())
+
+    @property
+    def read_counts(self) -> np.ndarray:
+        starts, stops = self._read_bounds()
+        return stops - starts
+
+    @property
+    def read_lengths(self) -> np.ndarray:
+        """For each read, its text's length before any cut."""
+        rows = self.text_rows
+        return np.repeat(self.arrays["full_length"][rows], self.arrays["read_count"][rows])
+
+    @property
+    def truncated(self) -> int:
+        rows = self.text_rows
+        cut = self.arrays["length"][rows] < self.arrays["full_length"][rows]
+        return len(np.unique(np.repeat(self.members, self.column("text_count"))[cut]))
+
+    def _slices(self, values: str, counts: str, rows: np.ndarray) -> list[np.ndarray]:
+        array, starts = self.arrays[values], self.starts[counts]
+        return [array[start:stop] for start, stop in zip(starts[rows].tolist(), starts[rows + 1].tolist(), strict=True)]
+
+    def texts(self) -> list[np.ndarray]:
+        return self._slices("tokens", "length", self.text_rows)
+
+    def reads(self) -> list[np.ndarray]:
+        return self._slices("reads", "read_count", self.text_rows)
+
+    def labels(self) -> list[np.ndarray]:
+        return self._slices("labels", "label_count", self.members)
+
+    def first_texts(self) -> list[np.ndarray]:
+        return self._slices("tokens", "length", self.starts["text_count"][self.members])
+
+    def related(self, indices: np.ndarray, usual: int, most: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """These examples in groups with a common opening, such as the rows of one prompt, and each group's cost."""
+        part = self[indices]
+        groups, costs = related_groups(part.first_texts(), part.column("cost"), usual, most)
+        return [indices[group] for group in groups], costs
+
+    def where(self, index: int) -> str:
+        row = self.members[index]
+        return f"{self.source_names[self.arrays['source'][row]]}, line {self.arrays['line'][row]}"
+
+    def skipped(self) -> list[dict[str, Any]]:
+        """Under the files' present names: the cache goes by content, and may have met them elsewhere."""
+        renamed = dict(zip(self.arrays.facts["names"], self.source_names, strict=True))
+        return [row | {"file": renamed.get(row["file"], row["file"])} for row in self.arrays.facts["skipped"]]

@@ -1,0 +1,153 @@
+"""Finding a row's texts. Training and scoring both read them here; labels are the business of layouts.py."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from recipes.common.data.columns import CONVERSATION_ROLES
+from recipes.common.data.rows import BrokenRow, as_list, as_text, excerpt
+from recipes.common.text.messages import (
+    Chat,
+    Message,
+    answer_of,
+    as_messages,
+    chat_of,
+    is_message,
+    join,
+    message,
+    prompt_of,
+    required_messages,
+    without_answer,
+)
+from recipes.reward.data.records import Steps, Text
+
+Cells = dict[str, Any]
+MAX_ANSWERS = 1024
+SPEAKERS = ("user", "assistant")
+ANSWER = r"(?:response|output|answer|completion|prediction|candidate|summary)_?(\d+|[a-h])"
+TEXT_ROLES = CONVERSATION_ROLES | {
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "first": ("first",),
+    "second": ("second",),
+    "answers": ("answers", "responses", "completions", "outputs", "candidates", "steps"),
+    "input_ids": ("input_ids",),
+    "attention_mask": ("attention_mask",),
+    **{
+        f"{side}_{part}": (f"{side}_{part}", f"{part}_{side}", f"{side}_{part.removeprefix('input_')}")
+        for side in ("chosen", "rejected")
+        for part in ("input_ids", "attention_mask")
+    },
+}
+
+
+def numbered(roles: Iterable[str], pattern: str = ANSWER) -> dict[str, str]:
+    """Suffix to role, in order, for columns such as response_a and response_b."""
+    found = {match[1]: role for role in roles if (match := re.fullmatch(pattern, role))}
+    return {suffix: found[suffix] for suffix in sorted(found, key=lambda suffix: (len(suffix), suffix))}
+
+
+def answer_roles(roles: Iterable[str]) -> list[str]:
+    return ["first", "second"] if {"first", "second"} <= set(roles) else list(numbered(roles).values())
+
+
+def with_prompt(cells: Cells, answers: list[tuple[str, Any]]) -> list[Text]:
+    """Each (name, answer) after the row's prompt."""
+    if len(answers) > MAX_ANSWERS:
+        raise BrokenRow(f"it has {len(answers):,} answers, and the limit is {MAX_ANSWERS:,}")
+    names, values = [name for name, _ in answers], [value for _, value in answers]
+    if conversations := _interleaved(cells.get("prompt"), values):
+        return [chat_of(cells, turns) for turns in conversations]
+    prompt, spelled = prompt_of(cells), cells.get("prompt")
+    if not prompt:
+        found = [(as_messages(value, name), name, value) for name, value in answers]
+        return [chat_of(cells, turns) if turns else as_text(value, name) for turns, name, value in found]
+    if isinstance(spelled, str) and len(values) > 1 and all(_repeats(spelled, value) for value in values):
+        values = [value[len(spelled) :].lstrip() for value in values]
+    elif isinstance(spelled, str) and spelled.endswith("\n\nAssistant:"):
+        values = [value.removeprefix(" ") if isinstance(value, str) else value for value in values]
+    turns_of = [answer_of(prompt, value, name) for name, value in zip(names, values, strict=True)]
+    return [chat_of(cells, join(without_answer(prompt, turns_of), turns)) for turns in turns_of]
+
+
+def _repeats(prompt: str, answer: Any) -> bool:
+    """Whether the answer is a whole text, prompt and all, rather than "Hi there" in reply to "Hi"."""
+    if not prompt or not isinstance(answer, str) or not answer.startswith(prompt):
+        return False
+    following = answer[len(prompt) : len(prompt) + 1]
+    return following == "\n" or not prompt[-1].isalnum() or (following == " " and " " in prompt)
+
+
+def _interleaved(prompt: Any, answers: list[Any]) -> list[list[Message]] | None:
+    """Chatbot Arena's layout: the prompt and each answer are JSON lists, with one item per turn."""
+    if not all(isinstance(value, str) and re.match(r'\[("|null)', value) for value in (prompt, *answers)):
+        return None
+    questions, conversations = as_list(prompt, "prompt"), []
+    for replies in (as_list(answer, "answer") for answer in answers):
+        if len(replies) != len(questions):
+            raise BrokenRow(f"it has {len(questions)} questions and {len(replies)} replies")
+        turns = [
+            pair for exchange in zip(questions, replies, strict=True) for pair in zip(SPEAKERS, exchange, strict=True)
+        ]
+        conversations.append([message(role, as_text(text, f"a turn of the {role}")) for role, text in turns])
+    return conversations
+
+
+def token_ids(cells: Cells, side: str = "") -> np.ndarray:
+    ids = as_list(cells[f"{side}input_ids"], f"{side}input_ids")
+    if not all(type(id_) is int and 0 <= id_ < 2**31 for id_ in ids):
+        raise BrokenRow(f"`{side}input_ids` should be token ids, not {excerpt(ids)}")
+    mask = cells.get(f"{side}attention_mask")
+    mask = [1] * len(ids) if mask is None else as_list(mask, "attention_mask")
+    real = np.flatnonzero([value == 1 for value in mask])
+    if len(mask) != len(ids) or not len(real) or real[-1] - real[0] + 1 != len(real):
+        raise BrokenRow("`attention_mask` should be as long as `input_ids`, with one unbroken run of ones")
+    return np.array(ids, np.int32)[real]
+
+
+def _several(value: Any) -> list[Any]:
+    """A side of a comparison: one answer, or a list of them. A list of messages is one answer."""
+    return value if isinstance(value, list) and value and not is_message(value[0]) else [value]
+
+
+def sides(cells: Cells) -> tuple[list[Text], int]:
+    """The chosen answers and then the rejected ones, and how many are chosen."""
+    if "chosen" not in cells:
+        return [token_ids(cells, "chosen_"), token_ids(cells, "rejected_")], 1
+    answers = [(side, value) for side in ("chosen", "rejected") for value in _several(cells[side])]
+    return with_prompt(cells, answers), len(_several(cells["chosen"]))
+
+
+def columns_of_answers(cells: Cells) -> list[Text]:
+    return with_prompt(cells, [(role, cells[role]) for role in answer_roles(cells)])
+
+
+def list_of_answers(cells: Cells) -> list[Text]:
+    answers = []
+    for item in as_list(cells["answers"], "answers"):
+        if isinstance(item, dict) and not is_message(item):
+            item = next((item[key] for key in (*TEXT_ROLES["completion"], "text", "content") if key in item), item)
+        answers.append(("answers", item))
+    return with_prompt(cells, answers)
+
+
+def steps(cells: Cells) -> list[Text]:
+    prompt: Chat = chat_of(cells, prompt_of(cells) or [message("user", "")])
+    return [Steps(prompt, [as_text(step, "completions") for step in as_list(cells["answers"], "completions")])]
+
+
+def has_single_text(roles: Iterable[str]) -> bool:
+    return bool({"input_ids", "completion", "messages", "text"} & set(roles))
+
+
+def single_text(cells: Cells) -> list[Text]:
+    if "completion" in cells:
+        return with_prompt(cells, [("completion", cells["completion"])])
+    if "messages" in cells:
+        prompt = prompt_of(cells) if cells.get("prompt") is not None else []
+        return [chat_of(cells, join(prompt, required_messages(cells["messages"], "messages")))]
+    if "input_ids" in cells:
+        return [token_ids(cells)]
+    return with_prompt(cells, [("text", cells["text"])]) if prompt_of(cells) else [as_text(cells["text"], "text")]

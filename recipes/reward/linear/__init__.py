@@ -1,0 +1,1 @@
+"""The feature cache, and the fit of a linear head."""

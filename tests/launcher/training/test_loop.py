@@ -1,0 +1,252 @@
+"""The loop: equal results on any number of ranks, sharded or not, and its handling of faults."""
+
+import re
+import socket
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    CAUSAL,
+    REWARD,
+    ROOT,
+    Ranks,
+    assert_same_weights,
+    command,
+    here,
+    losses,
+    read_rows,
+    start,
+    summary,
+    train,
+    write_pairs,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.errors import Stop, UserError
+from launcher.launch.plan import Plan
+from launcher.runtime.world import World
+from launcher.settings.base import RunSettings, TrainSettings
+from launcher.training import loop
+from launcher.training.run import Run
+from launcher.training.schedule import Schedule, balance, micro_batches
+from launcher.training.task import Task
+
+STEPS = ["--train.epochs", 2, "--train.batch_size", 13, "--train.micro_batch_tokens", 150]
+CASES = {
+    "fit": (REWARD, []),
+    "linear": (REWARD, STEPS),
+    "lora": (REWARD, [*STEPS, "--model.head", "lora", "--train.gradient_checkpointing"]),
+    "full": (REWARD, [*STEPS, "--model.head", "full", "--train.learning_rate", 1e-4]),
+    "causal-lora": (CAUSAL, [*STEPS, "--data.columns", "completion=chosen", "--data.validation", 0.1]),
+    "causal-full": (CAUSAL, [*STEPS, "--data.columns", "completion=chosen", "--model.tuning", "full"]),
+}
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=60), st.integers(1, 20), st.integers(1, 9), st.integers(1, 99))
+def test_an_epoch_holds_every_example_once(costs, batch_size, ranks, budget):
+    costs, schedule, seen = np.array(costs), Schedule(len(costs), 0, TrainSettings(batch_size=batch_size)), []
+    for step in range(schedule.steps_per_epoch):
+        shares = balance(schedule.batch(step), costs, ranks)
+        assert np.ptp([costs[share].sum() for share in shares]) <= costs.max()
+        for batch in (batch for share in shares for batch in micro_batches(share, costs, budget)):
+            assert len(batch) == 1 or costs[batch].sum() <= budget
+            seen += batch.tolist()
+    assert sorted(seen) == list(range(len(costs)))
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    schedule = Schedule(1, 0, TrainSettings(max_steps=6, warmup=0.34, learning_rate=1.0))
+    assert [schedule.learning_rate(step) for step in range(6)] == pytest.approx([1 / 3, 2 / 3, 1, 0.75, 0.5, 0.25])
+
+
+@pytest.fixture(scope="module")
+def sharded():
+    with Ranks(processes=2, shard=True) as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_rank_two_ranks_and_sharding_agree(case, llama, pairs, tmp_path, two_ranks, sharded):
+    program, flags = CASES[case]
+    flags = ["--model.name", llama, "--data.train", pairs, *flags]
+    one = train(program, tmp_path / "one", *flags, "--train.micro_batch_tokens", 4000)
+    for name, ranks in (("two", two_ranks), ("sharded", sharded)):
+        other = train(program, tmp_path / name, *flags, "--cache_dir", tmp_path / f"{name}-cache", ranks=ranks)
+        assert other["processes"] == 2
+        assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+        assert other["metrics"].get("validation/loss") == pytest.approx(one["metrics"].get("validation/loss"), abs=1e-4)
+        assert_same_weights(tmp_path / "one", tmp_path / name, 2e-3)
+    here(program, "export", tmp_path / "sharded", tmp_path / "export")
+
+
+def test_sharded_ranks_each_hold_half_of_the_layers(llama, tmp_path, sharded):
+    (tmp_path / "probe.py").write_text(
+        """
+from launcher.recipe import Recipe
+from recipes.common.model import backbone
+from recipes.common.model import base_model
+from recipes.common.model import loading
+from recipes.common import settings as shared
+
+def probe(settings, world):
+    base = base_model.find_base_model(settings.model.name, None, settings.cache_dir)
+    spec = loading.BackboneSpec(base, "fp32", "lora")
+    reads, original = [], loading.load_pretrained
+    loading.load_pretrained = lambda *arguments, **options: reads.append(world.rank) or original(*arguments, **options)
+    layers = backbone.training_backbone(spec, settings, world, 64).layers
+    loading.load_pretrained = original
+    shares = {w.to_local().numel() / w.numel() for w in layers.parameters() if not w.requires_grad}
+    (settings.output_dir / str(world.rank)).write_text(f"{shares} {reads}")
+
+RECIPE = Recipe("probe", shared.TextRunSettings, probe)
+"""
+    )
+    sharded(str(tmp_path / "probe.py"), "--model.name", llama, "--output_dir", tmp_path)
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["{0.5} [0]", "{0.5} []"]
+
+
+@pytest.mark.parametrize("head", ["linear", "lora"])
+def test_two_machines_with_separate_caches_equal_one_rank(head, llama, pairs, tmp_path):
+    flags = ["--model.name", llama, "--data.train", pairs, "--precision", "fp32", *CASES[head][1]]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launches = []
+    for machine in (0, 1):
+        place = {
+            "num_machines": 2,
+            "num_processes": 2,
+            "machine_rank": machine,
+            "main_process_ip": "127.0.0.1",
+            "main_process_port": port,
+        }
+        if head == "linear":
+            outer = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "accelerate_configs/multinode.yaml"]
+            words = [*outer, *(f"--{key}={value}" for key, value in place.items()), "-m", REWARD]
+        else:
+            (tmp_path / f"{machine}.yaml").write_text(str(place))
+            words = ["-m", REWARD, "--config", tmp_path / f"{machine}.yaml"]
+        own = ["--cache_dir", tmp_path / f"cache{machine}", "--output_dir", tmp_path / f"run{machine}"]
+        launches.append(start(*words, *flags, *own, env={"GLOO_SOCKET_IFNAME": "lo"}))
+    train(REWARD, tmp_path / "one", *flags)
+    for launch in launches:
+        output = launch.communicate(timeout=200)[0]
+        assert launch.returncode == 0, output
+    assert summary(tmp_path / "run0")["processes"] == 2
+    assert losses(tmp_path / "run0") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+
+
+@pytest.mark.parametrize("head", ["linear", "lora"])
+def test_fewer_rows_than_ranks(head, llama, tmp_path, two_ranks):
+    row = write_pairs(tmp_path / "row.jsonl", 1)
+    flags = ["--model.name", llama, "--model.head", head, "--data.train", row, "--data.validation", row]
+    result = train(REWARD, tmp_path / "run", *flags, ranks=two_ranks)
+    assert result["data"]["rows_used"] == result["metrics"]["validation/accuracy"] == 1
+
+
+class Line(Task):
+    """Least squares, with faults on request."""
+
+    def __init__(self, memory=100, bad_passes=()):
+        self.model, self.costs = torch.nn.Linear(3, 1), np.full(20, 10)
+        self.x, self.memory, self.bad_passes, self.passes = torch.randn(20, 3), memory, bad_passes, 0
+
+    def collate(self, indices):
+        if self.costs[indices].sum() > self.memory:
+            raise torch.OutOfMemoryError
+        return self.x[indices]
+
+    def loss(self, batch):
+        self.passes += 1
+        errors = self.model(batch)[:, 0].float() - 10 * batch.sum(1)
+        return {"loss": (errors.square().sum() * (torch.nan if self.passes in self.bad_passes else 1), len(batch))}
+
+
+def fit_line(folder, precision="fp32", **faults):
+    settings = RunSettings(output_dir=folder, train=TrainSettings(epochs=4, batch_size=8, learning_rate=0.1))
+    with Run(settings, World(Plan(), precision)) as run:
+        task = Line(**faults)
+        return task, loop.train(task, run)
+
+
+def test_the_loop_equals_a_plain_torch_loop(tmp_path):
+    task, _ = fit_line(tmp_path)
+    torch.manual_seed(0)
+    plain, schedule = Line(), Schedule(20, 0, TrainSettings(epochs=4, batch_size=8, learning_rate=0.1))
+    optimizer = torch.optim.AdamW(plain.model.parameters(), weight_decay=0)
+    for step in range(schedule.steps):
+        optimizer.zero_grad()
+        total, count = plain.loss(plain.collate(schedule.batch(step)))["loss"]
+        (total / count).backward()
+        torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = schedule.learning_rate(step)
+        optimizer.step()
+    torch.testing.assert_close(task.model.weight, plain.model.weight)
+
+
+def test_a_random_collator_gives_the_same_batches_when_it_runs_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(Line, "collate", lambda self, indices: self.x[indices] + torch.randn(3))
+    ahead = fit_line(tmp_path / "ahead")[0].model.weight
+    monkeypatch.setattr(loop.Loop, "ahead", property(lambda _: None, lambda *_: None), raising=False)  # as on resuming
+    assert torch.equal(fit_line(tmp_path / "not")[0].model.weight, ahead)
+
+
+def test_running_out_of_memory_retries_with_the_same_result(tmp_path):
+    torch.testing.assert_close(
+        fit_line(tmp_path / "tight", memory=25)[0].model.weight, fit_line(tmp_path / "roomy")[0].model.weight
+    )
+    with pytest.raises(UserError, match="one example.*gradient_checkpointing"):
+        fit_line(tmp_path / "hopeless", memory=5)
+
+
+def test_fp16_repeats_an_overflowing_step_instead_of_losing_it(tmp_path):
+    task, metrics = fit_line(tmp_path / "half", "fp16")
+    assert task.passes > metrics["train/steps"]
+    assert "train/skipped_steps" not in metrics
+    torch.testing.assert_close(task.model.weight, fit_line(tmp_path / "full")[0].model.weight, atol=0.01, rtol=0)
+
+
+def test_a_non_finite_step_is_skipped_and_many_stop_the_run(tmp_path):
+    task, metrics = fit_line(tmp_path / "once", bad_passes=[3])
+    assert metrics["train/skipped_steps"] == 1
+    assert task.model.weight.isfinite().all()
+    assert read_rows(tmp_path / "once/metrics.jsonl")[2]["train/loss"] is None
+    with pytest.raises(Stop, match="learning_rate"):
+        fit_line(tmp_path / "always", bad_passes=range(3, 99))
+
+
+def test_the_documented_third_recipe_learns_on_two_ranks(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-recipe.md").read_text(), re.DOTALL)
+    assert code.count("\n") < 100
+    (tmp_path / "captions.py").write_text(code)
+    command(
+        "captions.py",
+        "--config",
+        "accelerate_configs/2gpu.yaml",
+        "--output_dir",
+        "run",
+        "--precision",
+        "fp32",
+        cwd=tmp_path,
+    )
+    assert summary(tmp_path / "run")["processes"] == 2
+    assert summary(tmp_path / "run")["metrics"]["validation/exact_match"] > 0.9
+
+
+def test_sharded_full_training_in_half_precision_is_near_one_rank(llama, pairs, tmp_path, sharded):
+    flags = ["--model.name", llama, "--data.train", pairs, *CASES["causal-full"][1], "--precision", "bf16"]
+    train(CAUSAL, tmp_path / "one", *flags), train(CAUSAL, tmp_path / "sharded", *flags, ranks=sharded)
+    assert losses(tmp_path / "sharded") == pytest.approx(losses(tmp_path / "one"), rel=0.01)
+
+
+def test_a_silent_machine_ends_the_job():
+    script = """
+import time, torch.distributed as dist
+from launcher.runtime import heartbeat
+heartbeat.BEAT_SECONDS, heartbeat.SILENCE_SECONDS = 0.05, 1
+store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+heartbeat.watch_machines("127.0.0.1", store.port, 0, 3), heartbeat.watch_machines("127.0.0.1", store.port, 1, 3)
+time.sleep(30)
+"""
+    assert "Machine 2 has stopped answering" in command("-c", script, status=1)
