@@ -9,20 +9,22 @@ from launcher.errors import UserError, exit_on_stop
 from launcher.settings.base import Folder, Section, default_cache_dir, option
 from launcher.settings.parse import parse
 
-COMMANDS = {
-    "doctor": (
-        "launcher.doctor.command:main",
-        "check this machine: binding, an all-reduce, and the precisions that work",
-    ),
-    "sweep": ("launcher.sweep.command:main", "run a sweep over a pool of GPUs"),
-    "compare": ("launcher.sweep.leaderboard:main", "rank any runs, showing the settings that differ"),
-    "dashboard": ("launcher.sweep.dashboard:main", "save a wandb dashboard for a sweep"),
-    "cache": ("launcher.__main__:manage_cache", "list or clear cached tokens and features"),
-}
+COMMANDS = frozendict(
+    {
+        "doctor": (
+            "launcher.doctor.command:main",
+            "check this machine: binding, an all-reduce, and the precisions that work",
+        ),
+        "sweep": ("launcher.sweep.command:main", "run a sweep over a pool of GPUs"),
+        "compare": ("launcher.sweep.leaderboard:main", "rank any runs, showing the settings that differ"),
+        "dashboard": ("launcher.sweep.dashboard:main", "save a wandb dashboard for a sweep"),
+        "cache": ("launcher.__main__:manage_cache", "list or clear the cache"),
+    }
+)
 
 
 class CacheSettings(Section):
-    """List or clear cached tokens and features. They are computed again when a run needs them."""
+    """List or clear the cache. What is cleared is computed again when a run needs it."""
 
     action: Literal["list", "clear"] = option(..., "list or clear")
     key: str = option("", "clear only the entries whose key begins with this")

@@ -1,5 +1,6 @@
 """What the user sees: lines, tables and progress. Markup is off, so users' text stays text."""
 
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -26,6 +27,11 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def warn(text: str) -> None:
+    """From any rank, and never among a command's results."""
+    print(text, file=sys.stderr, flush=True)
+
+
 def number(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
@@ -43,6 +49,15 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     console().print(table(headers, rows))
+
+
+def rows_with_intervals(metrics: dict[str, float]) -> list[tuple[str, str]]:
+    rows = []
+    for name, value in metrics.items():
+        if not name.endswith(("_low", "_high")):
+            low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+            rows.append((name, number(value) + ("" if low is None else f"  (95%: {low:.3f} to {high:.3f})")))
+    return rows
 
 
 class Bar:

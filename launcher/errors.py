@@ -6,11 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-MEMORY_ADVICE = (
-    "Try --train.gradient_checkpointing, a lower --data.max_length, --model.quantization 8bit or 4bit, "
-    "--precision bf16, or --config accelerate_configs/fsdp.yaml."
-)
-
 
 class Stop(Exception):
     """Ends the command with this message and exit status."""

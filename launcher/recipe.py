@@ -36,7 +36,8 @@ class Recipe:
     settings: type[RunSettings]
     train: Target
     commands: dict[str, Command] = field(default_factory=dict)
-    presets: Path | None = None
+    presets: Path | None = None  # a folder of settings files that --settings finds by name
+    sweep: Path | None = None  # the spec that a sweep runs when it is given none
 
     def command(self, name: str) -> Command:
         return Command(self.settings, self.train) if name == "train" else self.commands[name]
@@ -64,6 +65,7 @@ class Recipe:
             plan.precision(settings.precision)
             folder = None
             if isinstance(settings, RunSettings):
+                outer.check_joined(plan.machines)
                 folder = settings.output_dir or run_folder.new_name(self.name)
                 settings = settings.model_copy(update={"output_dir": folder})
                 if plan.machine_rank == 0 and not settings.dry_run:

@@ -1,33 +1,55 @@
 """Writing files so that a crash leaves either the old state or the new one."""
 
+import csv
 import json
 import math
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
 from launcher.errors import UserError
 
 PARTIAL = ".partial"
+DESCRIPTOR_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+FORMULA = re.compile(r"(?![-+][\d.,]+\Z)[=+\-@\t\r]")
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or an open descriptor, which can be written to but not replaced."""
+    return path.absolute().parent in DESCRIPTOR_FOLDERS or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to write a file or folder at; it becomes `target` only once it is whole and on disk."""
+    """Yield a path to write a file or folder at; it becomes `target` only once it is whole and on disk.
+
+    What is replaced keeps its permissions, and a link keeps pointing at it.
+    """
+    if is_stream(target):
+        yield target
+        return
+    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, retired = (target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}") for _ in range(2))
     try:
+        if target.is_file():
+            draft.touch(0o600)  # the file may be private
         yield draft
         for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
             descriptor = os.open(path, os.O_RDONLY)
             os.fsync(descriptor)
             os.close(descriptor)
+        if target.exists():
+            with suppress(PermissionError):
+                os.chown(draft, target.stat().st_uid, target.stat().st_gid)
+            shutil.copymode(target, draft)
         if draft.is_dir() and target.is_dir():
             target.rename(retired)
         draft.replace(target)
@@ -61,6 +83,13 @@ def finite(value: Any) -> Any:
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(finite(value), indent=2) + "\n")
+
+
+def write_csv(file: IO[str], rows: Iterable[Sequence[Any]], delimiter: str = ",") -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    csv.writer(file, delimiter=delimiter).writerows(
+        [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row] for row in rows
+    )
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

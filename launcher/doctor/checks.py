@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+lazy from bitsandbytes import functional
 
 from launcher import console
 from launcher.errors import Stop, first_line
@@ -20,7 +21,7 @@ def _binding(world: World) -> str:
     if not world.plan.gpus:
         return f"CPU, {torch.get_num_threads()} thread(s)"
     wanted, got = world.plan.gpus[world.local_rank], str(torch.cuda.get_device_properties(world.device).uuid)
-    if got not in wanted.uuid:
+    if got not in wanted.uuid and not wanted.uuid.isdigit():
         raise Unhealthy(f"is on {got}, not on GPU {wanted.index}")
     return f"GPU {wanted.index}, {wanted.name}"
 
@@ -59,8 +60,6 @@ def _precision(name: str, world: World) -> str:
 
 
 def _quantization(bits: int, world: World) -> str:
-    from bitsandbytes import functional
-
     matrix = torch.randn(128, 128).half().to(world.device)
     if bits == 8:
         restored = functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(matrix)[:2])

@@ -1,11 +1,13 @@
 """Which GPUs there are, and which of them a run may use. Never starts CUDA."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import psutil
 import pynvml
 
 from launcher.errors import UserError
@@ -22,7 +24,7 @@ class Gpu:
     name: str
     free: int
     total: int
-    capability: int  # major version of the compute capability
+    capability: int | None  # major version of the compute capability, if the driver tells it
 
 
 def inventory() -> list[Gpu]:
@@ -30,11 +32,11 @@ def inventory() -> list[Gpu]:
         pynvml.nvmlInit()
         gpus = []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            # A scheduler's cgroup hides other jobs' cards this way.
-            with suppress(pynvml.NVMLError_NoPermission):
+            # A scheduler's cgroup hides other jobs' cards this way, and a card may have fallen off the bus.
+            with suppress(pynvml.NVMLError):
                 gpus.append(_describe(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
         if pynvml.nvmlDeviceGetCount() and not gpus:
-            raise UserError(f"This host has NVIDIA GPUs, but this process may use none. Ask for some. {USE_CPU}")
+            raise UserError(f"This host has NVIDIA GPUs, but this process may use none. Check nvidia-smi. {USE_CPU}")
         return gpus
     except pynvml.NVMLError as error:
         if _has_nvidia_hardware():
@@ -46,10 +48,17 @@ def inventory() -> list[Gpu]:
 
 
 def _describe(index: int, handle: object) -> Gpu:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, name, memory.free, memory.total, major)
+    def ask(query: Callable[[object], Any], otherwise: Any) -> Any:
+        try:
+            return query(handle)
+        except pynvml.NVMLError_NotSupported:
+            return otherwise
+
+    memory, host = ask(pynvml.nvmlDeviceGetMemoryInfo, None), psutil.virtual_memory()
+    free, total = (memory.free, memory.total) if memory else (host.available, host.total)  # it shares the host's
+    uuid = ask(pynvml.nvmlDeviceGetUUID, str(index))  # CUDA_VISIBLE_DEVICES takes either
+    major = ask(pynvml.nvmlDeviceGetCudaComputeCapability, [None])[0]
+    return Gpu(index, uuid, ask(pynvml.nvmlDeviceGetName, "NVIDIA GPU"), free, total, major)
 
 
 def _has_nvidia_hardware() -> bool:
@@ -67,7 +76,7 @@ def allocation(gpus: Sequence[Gpu], visible: str | None) -> dict[int, Gpu]:
     for entry in (entry.strip() for entry in visible.split(",")):
         if entry in ("", "-1", "NoDevFiles"):
             break
-        found = [gpu for gpu in gpus if entry == str(gpu.index) or gpu.uuid.startswith(entry)]
+        found = [gpu for gpu in gpus if entry == str(gpu.index) or (not entry.isdigit() and gpu.uuid.startswith(entry))]
         if len(found) != 1 or found[0] in allowed:
             raise UserError(
                 f"CUDA_VISIBLE_DEVICES={visible} has {entry}, which is repeated or is not one whole GPU of this host "

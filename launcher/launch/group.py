@@ -20,17 +20,21 @@ from launcher.errors import Stop
 from launcher.launch.plan import Plan
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-ENVIRONMENT_DEFAULTS = {
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "WANDB_ERROR_REPORTING": "false",
-    # Keep freed activations in the heap, since mapping them afresh costs a page fault per 4 KiB. Without its caches of
-    # small blocks, glibc can merge the scraps around torch's aligned ones, and the heap stays a fifth smaller.
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}"
-        for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**28}", "tcache_count=0", "mxfast=0")
-    ),
-}
+ENVIRONMENT_DEFAULTS = frozendict(
+    {
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "USE_HUB_KERNELS": "NO",
+        "WANDB_ERROR_REPORTING": "false",
+        # Keep freed activations in the heap, since mapping them afresh costs a page fault per 4 KiB. Without its
+        # caches of small blocks, glibc can merge the scraps around torch's aligned ones,
+        # and the heap stays a fifth smaller.
+        "GLIBC_TUNABLES": ":".join(
+            f"glibc.malloc.{setting}"
+            for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**28}", "tcache_count=0", "mxfast=0")
+        ),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Outcome:
 
 def rank_environment(plan: Plan, local_rank: int, inherited: dict[str, str]) -> dict[str, str]:
     threads = {"OMP_NUM_THREADS": str(plan.threads), "RAYON_NUM_THREADS": str(plan.cores)}
-    environment = ENVIRONMENT_DEFAULTS | threads | inherited
+    environment = {**ENVIRONMENT_DEFAULTS, **threads, **inherited}
     # UUIDs mean the same card in every ordering, and CUDA cannot reach a card that is not listed.
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in plan.gpus)
     environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
@@ -79,10 +83,11 @@ class RankGroup:
         self.ranks: dict[Connection, subprocess.Popen[bytes]] = {}
         for local_rank in range(plan.processes):
             ours, theirs = Pipe()
+            os.set_inheritable(theirs.fileno(), True)
             self.ranks[ours] = subprocess.Popen(
                 [sys.executable, "-m", "launcher.launch.rank", str(theirs.fileno())],
                 env=rank_environment(plan, local_rank, environment),
-                pass_fds=[theirs.fileno()],
+                close_fds=False,  # an output may be one that the shell opened, as in >(gzip)
                 start_new_session=True,  # signals arrive once, through us
             )
             theirs.close()

@@ -13,11 +13,15 @@ from typing import Any
 
 import psutil
 
+from launcher.errors import UserError
+
 LAUNCHER = re.compile(r"(^|/)(accelerate|accelerate-launch|torchrun)$|^accelerate\.commands\.|^torch\.distributed\.")
 LEAKED = re.compile(
     r"(ACCELERATE|FSDP|PARALLELISM_CONFIG|GROUP|ROLE|MASTER|TORCHELASTIC)_.*|(LOCAL_)?(RANK|WORLD_SIZE)"
+    r"|(PMI|OMPI_COMM_WORLD|MV2_COMM_WORLD)_(LOCAL_)?(RANK|SIZE)"  # accelerate would take them for ours
 )
 OVERWRITTEN = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 CONFIG_FLAGS = (
     *("num_processes", "gpu_ids", "mixed_precision"),
     *("num_machines", "machine_rank", "main_process_ip", "main_process_port"),
@@ -31,10 +35,19 @@ class Outer:
     flags: dict[str, Any] = field(default_factory=dict)
     machines: dict[str, Any] = field(default_factory=dict)  # where a launch over several machines put this one
     store_is_served: bool = False  # torchrun already listens at the meeting address
+    copies: str | None = None  # the variable that says that a scheduler started this command several times
+
+    def check_joined(self, machines: int) -> None:
+        if self.copies and machines == 1:
+            raise UserError(
+                f"{self.copies} says that this is one of several processes, but each would train alone. Start one "
+                "process per machine: under torchrun --nnodes, or with num_machines, machine_rank and main_process_ip "
+                f"in the config. To train alone on purpose, unset {self.copies.partition('=')[0]}."
+            )
 
 
 def is_surplus_process() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") not in ("0", "-1")
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0"
 
 
 def inspect_outer(own_arguments: int) -> Outer:
@@ -44,6 +57,7 @@ def inspect_outer(own_arguments: int) -> Outer:
     parent = psutil.Process().parent()
     command = parent.cmdline() if parent else []
     program = next((word for word in command[:4] if LAUNCHER.search(word)), None)
+    original = {} if "TORCHELASTIC_RUN_ID" in os.environ else dict(os.environ)
     if parent and program:
         original = parent.environ()
         for name in OVERWRITTEN:
@@ -63,7 +77,8 @@ def inspect_outer(own_arguments: int) -> Outer:
             "main_process_port": os.environ["MASTER_PORT"],
         }
     served = bool(machines) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Outer(environment, config_file, flags, machines, served)
+    copies = (f"{name}={original[name]}" for name in PROCESS_COUNTS if original.get(name, "") not in ("", "0", "1"))
+    return Outer(environment, config_file, flags, machines, served, next(copies, None))
 
 
 def _accelerate_request(command: list[str]) -> tuple[str | None, dict[str, Any]]:

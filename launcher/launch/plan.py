@@ -29,11 +29,11 @@ class Plan:
     def precision(self, requested: str | None) -> Precision:
         for name in ("fp32", "bf16", "fp16"):
             if name == (requested or self.config_precision):
-                if name == "bf16" and any(gpu.capability < 8 for gpu in self.gpus):
+                if name == "bf16" and any(gpu.capability and gpu.capability < 8 for gpu in self.gpus):
                     raise UserError("bf16 needs Ampere or newer GPUs. Pass --precision fp16 or auto.")
                 return name
         if self.gpus:
-            oldest = min(gpu.capability for gpu in self.gpus)
+            oldest = min(gpu.capability or 7 for gpu in self.gpus)
             return "bf16" if oldest >= 8 else "fp16" if oldest == 7 else "fp32"
         return "bf16" if cpu_multiplies("bf16") else "fp32"
 

@@ -1,6 +1,5 @@
 """A rank: runs the jobs that its RankGroup sends, and reports how each ended."""
 
-import atexit
 import ctypes
 import errno
 import gc
@@ -9,29 +8,34 @@ import pkgutil
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from launcher import console
-from launcher.errors import MEMORY_ADVICE, Stop, first_line
+lazy import torch
+
+from launcher import console, private_apis
+from launcher.errors import Stop, UserError, first_line
 from launcher.launch.group import Job, Outcome
 from launcher.launch.plan import Plan
 from launcher.recipe import load_recipe
+lazy from launcher.runtime.world import join
 
 PR_SET_PDEATHSIG = 1
 
 
-def run_job(job: Job, plan: Plan, store: Path) -> None:
-    from launcher.runtime.world import World
-
+def run_job(job: Job, plan: Plan, store: Path | None, abort: Callable[[str], None] = sys.exit) -> None:
+    """`abort` ends the job from another thread, when this one is stuck."""
     command = load_recipe(job.program).command(job.command)
     settings = command.settings.model_validate(job.settings)
-    world = World(plan, plan.precision(settings.precision), store, dry=job.settings.get("dry_run", False))
+    world = join(plan, settings, store, abort)
     target = pkgutil.resolve_name(command.target) if isinstance(command.target, str) else command.target
-    target(settings, world)
-    if plan.machines > 1:
-        world.gather([None])  # a machine that left early would be taken for dead
+    try:
+        target(settings, world)
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"Out of GPU memory. {settings.MEMORY_ADVICE}") from error
+    world.barrier()  # a rank that left early would be taken for dead, or never be missed
 
 
 def describe_failure(error: Exception) -> Outcome:
@@ -39,8 +43,6 @@ def describe_failure(error: Exception) -> Outcome:
         if not error.status:
             console.say(str(error))
         return Outcome(error.status, str(error))
-    if type(error).__name__ == "OutOfMemoryError":
-        return Outcome(2, f"Out of GPU memory. {MEMORY_ADVICE}")
     # safetensors wraps the operating system's error in its own.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         return Outcome(
@@ -70,6 +72,11 @@ def main() -> None:
     os.set_inheritable(connection.fileno(), False)
     plan, store = connection.recv()
     console.silent = os.environ.get("RANK", "0") != "0"
+
+    def abort(message: str) -> None:
+        connection.send(Outcome(1, message))
+        os._exit(1)
+
     while True:
         try:
             job = connection.recv()
@@ -78,7 +85,7 @@ def main() -> None:
         if job.log:
             _redirect_output(job.log)
         try:
-            run_job(job, plan, store)
+            run_job(job, plan, store, abort)
             outcome = Outcome()
         except Exception as error:
             outcome = describe_failure(error)
@@ -87,7 +94,7 @@ def main() -> None:
             connection.send(outcome)
         if job.log:
             gc.collect()  # the next trial needs this one's memory
-    atexit._run_exitfuncs()
+    private_apis.run_exit_handlers()
     os._exit(0)  # unloading torch module by module takes a second, and can hang on a broken process group
 
 

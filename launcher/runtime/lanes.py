@@ -10,9 +10,14 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 MOST_IMBALANCE = 1.15  # beyond it, one lane idles for longer than lanes save
 ATTENTION_TOKENS = 4096  # at about this length, attention doubles what a token costs
+
+
+def have_cores() -> bool:
+    return torch.get_num_threads() % 2 == 0
 
 
 def effort(costs: np.ndarray) -> np.ndarray:
@@ -68,3 +73,19 @@ def side_by_side[T, R](work: Callable[[T], R], first: Sequence[T], second: Seque
         other.exception()  # waits
         torch.set_num_threads(threads)
     return results + other.result()
+
+
+class SecondLaneGradients:
+    """In the first lane's buffer, the order of the sums, and so their rounding, would be left to chance."""
+
+    def __init__(self, gradients: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self.gradients = gradients
+        self.sums: list[Tensor] = []
+
+    def backward(self, loss: Tensor) -> None:
+        new = torch.autograd.grad(loss, [parameter for parameter, _ in self.gradients], materialize_grads=True)
+        self.sums = [*map(Tensor.add_, self.sums, new, strict=True)] if self.sums else [part.clone() for part in new]
+
+    def hand_over(self) -> None:
+        for (_, total), part in zip(self.gradients, self.sums, strict=False):
+            total.add_(part)

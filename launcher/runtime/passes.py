@@ -1,95 +1,132 @@
-"""Dividing examples into forward passes, and running those within a device's memory."""
+"""The one owner of how forward passes are run: the token budget, the CPU's lanes, and out-of-memory retries."""
 
-import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+from torch import Tensor
 
 from launcher import console
-from launcher.errors import MEMORY_ADVICE, UserError
+from launcher.errors import UserError
+from launcher.launch.plan import Plan
 from launcher.runtime import lanes
-from launcher.training.schedule import balance, micro_batches
+from launcher.runtime.batching import balance, micro_batches
+from launcher.runtime.cuda import release_memory
 
-T = TypeVar("T")
-TOKEN_BUDGETS = {"cuda": 8192, "cpu": 1024}  # tokens a pass, until the model's size is known
+GPU_TOKENS, CPU_TOKENS = 8192, 1024  # a pass, for a model of unknown size
 LEAST_GROUPS_PER_RANK = 8  # so that ranks and lanes can have equal shares
 # From a good cost for a group and the token budget, to groups that cost less in one pass than apart, and their costs.
-Grouping = Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]
+type Grouping = Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]
+type Backward = Callable[[Tensor], None]
+
+
+class Ranks(Protocol):
+    """What passes need to know of a World."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def memory_advice(self) -> str: ...
+    @property
+    def micro_batch_tokens(self) -> int | None: ...
+    def gather[T](self, items: list[T]) -> list[T]: ...
 
 
 @dataclass(frozen=True)
-class Pass:
+class Alone:
+    """A user's own process, which has no ranks and leaves accelerate's state untouched."""
+
+    memory_advice: str = "Use a lower max_length, or a larger card."
+    rank, size, plan, micro_batch_tokens = 0, 1, Plan(), None
+
+    def gather[T](self, items: list[T]) -> list[T]:
+        return items
+
+
+@dataclass(frozen=True)
+class MicroBatch:
     indices: np.ndarray
     lane: int = 0  # 1 and 2 run at the same time, after 0
     counts: bool = True  # sharded layers need every rank in every pass, so a rank that is done makes idle ones
 
 
-class Worker:
-    """As it stands, a process that works alone. World makes it one rank of several."""
-
-    rank, size, sharded = 0, 1, False
-
-    def __init__(self, device_type: str) -> None:
-        self.token_budget = TOKEN_BUDGETS.get(device_type, TOKEN_BUDGETS["cpu"])
-        self.two_lanes = False  # set by a recipe whose passes may run on two threads
+class PassRunner:
+    def __init__(
+        self, device: torch.device, ranks: Ranks | None = None, budget: int | None = None, *, two_lanes: bool = False
+    ) -> None:
+        self.ranks = ranks or Alone()
+        self.budget = budget or self.ranks.micro_batch_tokens or (GPU_TOKENS if device.type == "cuda" else CPU_TOKENS)
+        self.two_lanes = two_lanes and device.type == "cpu" and not self.ranks.plan.shard and lanes.have_cores()
         self.ran_short = False
 
-    def gather(self, items: list[T]) -> list[T]:
-        """All ranks' items, on every rank, in rank order."""
-        return items
-
-    def passes(self, indices: np.ndarray, costs: np.ndarray) -> list[Pass]:
-        """This rank's forward passes over its share of the examples."""
-        shares, budget = balance(indices, costs, self.size), self.token_budget
-        parts = lanes.divide(shares[self.rank], costs, budget) if self.two_lanes else (shares[self.rank],)
+    def divide(self, indices: np.ndarray, costs: np.ndarray) -> list[MicroBatch]:
+        """This rank's share of the examples."""
+        shares, budget = balance(indices, costs, self.ranks.size), self.budget
+        share = shares[self.ranks.rank]
         mine = [
-            Pass(batch, lane)
-            for lane, part in enumerate(parts)
+            MicroBatch(batch, lane)
+            for lane, part in enumerate(lanes.divide(share, costs, budget) if self.two_lanes else [share])
             for batch in micro_batches(part, costs, budget // 2 if lane else budget)
         ]
-        if self.sharded:
+        if self.ranks.plan.shard:
             most = max(len(micro_batches(share, costs, budget)) for share in shares)
-            mine += [Pass(indices[[costs[indices].argmin()]], counts=False) for _ in range(most - len(mine))]
+            mine += [MicroBatch(indices[[costs[indices].argmin()]], counts=False) for _ in range(most - len(mine))]
         return mine
 
-    def run_passes(self, work: Callable[[Pass], T], passes: list[Pass]) -> list[T]:
-        alone, first, second = ([one for one in passes if one.lane == lane] for lane in range(3))
-        return [work(one) for one in alone] + (lanes.side_by_side(work, first, second) if first or second else [])
+    def run[T](self, work: Callable[[MicroBatch], T], batches: list[MicroBatch]) -> list[T]:
+        alone, first, second = ([batch for batch in batches if batch.lane == lane] for lane in range(3))
+        return [work(batch) for batch in alone] + (lanes.side_by_side(work, first, second) if first or second else [])
 
-    def within_memory(self, work: Callable[[], T], costs: np.ndarray) -> T:
+    def accumulate[T](
+        self,
+        work: Callable[[MicroBatch, Backward], T],
+        batches: list[MicroBatch],
+        backward: Backward,
+        gradients: Sequence[tuple[Tensor, Tensor]],
+    ) -> list[T]:
+        """Run work that backpropagates. `gradients` pairs each trained parameter with where its gradient adds up."""
+        aside = lanes.SecondLaneGradients(gradients)
+        results = self.run(lambda batch: work(batch, aside.backward if batch.lane == 2 else backward), batches)
+        aside.hand_over()
+        return results
+
+    def within_memory[T](self, work: Callable[[], T], costs: np.ndarray) -> T:
         """Run `work` over examples of these costs, with a lower token budget each time that memory runs out."""
-        before = self.token_budget, self.ran_short
+        before, advice = (self.budget, self.ran_short), self.ranks.memory_advice
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
                 pass  # leaving the handler frees the failed attempt's tensors
-            if self.sharded:
-                raise UserError(f"Out of GPU memory. Lower --train.micro_batch_tokens. {MEMORY_ADVICE}")
-            if (self.ran_short and self.token_budget <= costs.min()) or len(costs) == 1:
-                self.token_budget, self.ran_short = before  # a server goes on, and the budget was not to blame
-                raise UserError(f"Out of GPU memory on one example (up to {costs.max():,} tokens). {MEMORY_ADVICE}")
+            if self.ranks.plan.shard:
+                raise UserError(f"Out of GPU memory. Lower --train.micro_batch_tokens. {advice}")
+            if (self.ran_short and self.budget <= costs.min()) or len(costs) == 1:
+                self.budget, self.ran_short = before  # a server goes on, and the budget was not to blame
+                raise UserError(f"Out of GPU memory on one example (up to {costs.max():,} tokens). {advice}")
             self.ran_short = True
-            self.token_budget = max(1, min(self.token_budget, int(costs.sum())) // 2)
-            print(f"Rank {self.rank} ran out of memory; retrying with {self.token_budget:,} tokens a pass.", flush=True)
+            self.budget = max(1, min(self.budget, int(costs.sum())) // 2)
+            console.warn(f"Rank {self.ranks.rank} ran out of memory; retrying with {self.budget:,} tokens a pass.")
             release_memory()
 
-    def _group_passes(self, groups: list[np.ndarray], group_costs: np.ndarray, costs: np.ndarray) -> list[Pass]:
-        """Passes of whole groups. A group may exceed the budget, so once memory has run short they are cut to it."""
-        passes = []
-        for one in self.passes(np.arange(len(groups)), group_costs):
-            members = np.concatenate([groups[group] for group in one.indices])
-            too_large = self.ran_short and group_costs[one.indices].sum() > self.token_budget
-            parts = micro_batches(members, costs, self.token_budget) if too_large else [members]
-            passes += [replace(one, indices=part) for part in parts]
-        return passes
+    def _divide_groups(self, groups: list[np.ndarray], group_costs: np.ndarray, costs: np.ndarray) -> list[MicroBatch]:
+        """Whole groups. A group may exceed the budget, so once memory has run short they are cut to it."""
+        batches = []
+        for batch in self.divide(np.arange(len(groups)), group_costs):
+            members = np.concatenate([groups[group] for group in batch.indices])
+            too_large = self.ran_short and group_costs[batch.indices].sum() > self.budget
+            parts = micro_batches(members, costs, self.budget) if too_large else [members]
+            batches += [replace(batch, indices=part) for part in parts]
+        return batches
 
     @torch.no_grad()
-    def map(
+    def map[T](
         self,
         compute: Callable[[np.ndarray], T],
         indices: np.ndarray,
@@ -100,28 +137,22 @@ class Worker:
         """Compute each example once over all ranks; every rank gets every (examples, result) pair, on the CPU."""
         if not len(indices):
             return []
-        groups = None
+        groups, size = None, self.ranks.size
         if grouping:
-            budget = min(self.gather([self.token_budget]))
-            divisible = min(budget // 2, int(costs[indices].sum()) // (LEAST_GROUPS_PER_RANK * self.size))
-            groups = grouping(divisible if self.size > 1 or self.two_lanes else budget, budget)
+            budget = min(self.ranks.gather([self.budget]))
+            divisible = min(budget // 2, int(costs[indices].sum()) // (LEAST_GROUPS_PER_RANK * size))
+            groups = grouping(divisible if size > 1 or self.two_lanes else budget, budget)
 
-        def work(one: Pass) -> T:
-            result = compute(one.indices)
-            if bar and one.counts:
-                bar.advance(int(costs[one.indices].sum()) * self.size)
+        def work(batch: MicroBatch) -> T:
+            result = compute(batch.indices)
+            if bar and batch.counts:
+                bar.advance(int(costs[batch.indices].sum()) * size)
             return result
 
         def my_share() -> list[tuple[np.ndarray, T]]:
-            passes = self._group_passes(*groups, costs) if groups else self.passes(indices, costs)
+            batches = self._divide_groups(*groups, costs) if groups else self.divide(indices, costs)
             # Copying only at the end lets the host prepare each pass while the GPU computes the one before.
-            results = send_to_device(self.run_passes(work, passes), "cpu")
-            return [(one.indices, result) for one, result in zip(passes, results, strict=True) if one.counts]
+            results = send_to_device(self.run(work, batches), "cpu")
+            return [(batch.indices, result) for batch, result in zip(batches, results, strict=True) if batch.counts]
 
-        return self.gather(self.within_memory(my_share, costs[indices]))
-
-
-def release_memory() -> None:
-    """Models hold reference cycles, so dropping one frees nothing until a collection."""
-    gc.collect()
-    torch.cuda.empty_cache()
+        return self.ranks.gather(self.within_memory(my_share, costs[indices]))

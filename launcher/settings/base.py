@@ -1,6 +1,7 @@
 """The settings that every command and every training run has."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -8,7 +9,9 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 DEFAULT_PROJECT = "reward-launcher"
+HUB_NAME = re.compile(r"\w[\w.\-]*(/\w[\w.\-]*)*(:[^/]+)?(@[^/]+)?")
 Precision = Literal["fp32", "bf16", "fp16"]
+Goal = Literal["minimize", "maximize"]
 
 
 def option(default: Any, help: str, **bounds: Any) -> Any:
@@ -85,7 +88,9 @@ class TrainSettings(Section):
 
 
 class WandbSettings(Section):
-    mode: Literal["auto", "online", "offline", "disabled"] = option("auto", "auto is online only when logged in")
+    mode: Literal["auto", "online", "offline", "disabled"] = option(
+        "auto", "auto follows wandb's own settings and login"
+    )
     project: str | None = option(None, "project (default: WANDB_PROJECT, or reward-launcher)")
     entity: str | None = option(None, "user or team")
     group: str | None = option(None, "group")
@@ -97,6 +102,8 @@ class WandbSettings(Section):
 class LaunchSettings(Section):
     """Where a command runs."""
 
+    MEMORY_ADVICE: ClassVar[str] = "Try --precision bf16, or a larger card."  # for when one example does not fit
+
     config: str | None = option(None, "accelerate YAML: GPUs, processes, machines, sharding, precision")
     gpu_ids: Words = option((), "6,7 or all or auto:2; overrides the YAML's ids and process count")
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = option(None, "wins over the YAML's mixed_precision")
@@ -106,8 +113,14 @@ class LaunchSettings(Section):
 class RunSettings(LaunchSettings):
     """A training run. A recipe subclasses this and adds its own sections."""
 
-    # Settings that hold users' text, and so are kept from wandb.
-    PRIVATE: ClassVar[tuple[str, ...]] = ()
+    PRIVATE: ClassVar[tuple[str, ...]] = ()  # settings that hold users' text, and so are kept from trackers
+    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = ()  # the recipe's settings that never change what is learned
+    SAME_IN_SWEEP: ClassVar[tuple[str, ...]] = ()  # settings that trials must share if they are to compare
+    # The metrics that runs are judged by, the most telling first, and which way each is better.
+    GOALS: ClassVar[frozendict[str, Goal]] = frozendict({"validation/loss": "minimize"})
+    AXES: ClassVar[frozendict[str, str]] = (
+        frozendict()
+    )  # patterns of metrics that are not plotted by step, to their axis
 
     dry_run: bool = option(False, "show devices, settings and data, and load no weights")
     output_dir: Folder | None = option(None, "the run's folder (default: a new one under runs/)")
@@ -144,3 +157,13 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def without_folders(value: Any) -> Any:
+    """Settings with each path or glob cut to its last part. Hub names stay."""
+    if isinstance(value, dict):
+        return {without_folders(key): without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_folders(item) for item in value]
+    is_path = isinstance(value, str) and "/" in value and (os.path.exists(value) or not HUB_NAME.fullmatch(value))
+    return Path(value).name if is_path else value

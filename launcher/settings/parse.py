@@ -37,10 +37,10 @@ def fields(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, Field
             yield prefix + name, field
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
+    return [choice for part in get_args(annotation) for choice in choices(part)]
 
 
 def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog: str) -> Parser:
@@ -65,7 +65,7 @@ def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog
         section = name.rpartition(".")[0]
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
-        shape: dict[str, Any] = {"metavar": "|".join(_choices(field.annotation)) or "X"}
+        shape: dict[str, Any] = {"metavar": "|".join(choices(field.annotation)) or "X"}
         if field.annotation is bool:
             shape = {"nargs": "?", "const": True, "metavar": "BOOL"}
         elif get_origin(field.annotation) in (tuple, dict):

@@ -18,17 +18,16 @@ from launcher.launch.group import Job, Outcome
 from launcher.launch.outer import Outer
 from launcher.launch.plan import make_plan
 from launcher.recipe import invocation, load_recipe
-from launcher.settings.base import RunSettings
+from launcher.settings.base import RunSettings, without_folders
 from launcher.settings.parse import Parser
 from launcher.storage import digest, read_versioned, write_json
 from launcher.sweep import leaderboard, search
 from launcher.sweep.pool import Pool, divide
 from launcher.sweep.search import Trial
-from launcher.sweep.spec import Spec, load_spec
+from launcher.sweep.spec import FIXED, Spec, default_program, load_spec
 
 FORMAT_VERSION = 1
 STATE, LOG = "sweep.json", "log.txt"
-SHIPPED_SPEC = Path(__file__).parent / "sample.yaml"
 
 
 def _spelled(value: Any) -> str:
@@ -41,13 +40,15 @@ class Sweep:
         self.recipe = load_recipe(spec.recipe)
         self.trials: list[Trial] = []
         self.varied = [name for name, parameter in spec.parameters.items() if len(parameter.choices or "..") > 1]
+        if fixed := {*FIXED} & {*spec.parameters} or {*self.recipe.settings.SAME_IN_SWEEP} & {*self.varied}:
+            raise UserError(f"{min(fixed)} cannot be swept. Give it once, as a flag after the spec.")
 
     def trial_flags(self, values: dict[str, Any]) -> list[str]:
         return [*self.spec.command_flags, *(f"--{n}={_spelled(v)}" for n, v in values.items()), *self.flags]
 
     def label(self, values: dict[str, Any]) -> str:
         shown = [name for name in self.varied if name not in self.recipe.settings.PRIVATE]
-        return ",".join(f"{name.rpartition('.')[2]}={_spelled(values[name])}" for name in shown)
+        return ",".join(f"{name.rpartition('.')[2]}={_spelled(without_folders(values[name]))}" for name in shown)
 
     def settings(self, values: dict[str, Any], *own: str) -> RunSettings:
         where = [f"--wandb.{key}={value}" for key in ("project", "entity") if (value := getattr(self.spec, key))]
@@ -80,7 +81,15 @@ class Sweep:
                 trial.status, trial.reason = "waiting", ""
 
     def save(self, wandb: dict[str, Any]) -> None:
-        about = {"identity": self.identity, "metric": self.spec.metric.name, "varied": self.varied, "wandb": wandb}
+        about: dict[str, Any] = {
+            "identity": self.identity,
+            "metric": self.spec.metric.name,
+            "varied": self.varied,
+            "wandb": wandb,
+        }
+        about["curves"] = [
+            name for goal in self.recipe.settings.GOALS for name in (goal.replace("validation/", "train/"), goal)
+        ]
         trials = [asdict(trial) for trial in self.trials]
         write_json(self.folder / STATE, {"format_version": FORMAT_VERSION} | about | {"trials": trials})
 
@@ -170,7 +179,9 @@ def _arguments(argv: list[str]) -> tuple[Path, argparse.Namespace, list[str]]:
     own, flags = parser.parse_known_args(argv[has_spec:])
     if own.gpus_per_trial is not None and own.gpus_per_trial < 1:
         parser.error("--gpus_per_trial must be at least 1")
-    return Path(argv[0]) if has_spec else SHIPPED_SPEC, own, flags
+    if not (path := Path(argv[0]) if has_spec else load_recipe(default_program()).sweep):
+        parser.error("name a spec")
+    return path, own, flags
 
 
 def _interrupt(number: int, _: object) -> None:

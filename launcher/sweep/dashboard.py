@@ -11,10 +11,7 @@ from launcher.settings.parse import parse
 from launcher.storage import read_versioned
 from launcher.sweep.command import FORMAT_VERSION, STATE
 
-CURVES = {
-    "Learning": ("train/loss", "validation/loss", "train/accuracy", "validation/accuracy"),
-    "Machine": ("speed/tokens_per_second", "memory/peak_gib", "train/grad_norm", "train/learning_rate"),
-}
+MACHINE = ("speed/tokens_per_second", "memory/peak_gib", "train/grad_norm", "train/learning_rate")
 
 
 class DashboardSettings(Section):
@@ -39,13 +36,14 @@ def build_workspace(folder: Path, entity: str | None) -> Any:
         panels.BarPlot(title=metric, metrics=[metric]),
     ]
     sections = {"Comparison": comparison}
-    sections |= {title: [panels.LinePlot(title=n, x="step", y=[n]) for n in names] for title, names in CURVES.items()}
+    curves = {"Learning": dict.fromkeys(("train/loss", *state.get("curves", [metric]))), "Machine": MACHINE}
+    sections |= {title: [panels.LinePlot(title=n, x="step", y=[n]) for n in names] for title, names in curves.items()}
     return workspaces.Workspace(
         entity=entity,
         project=where["project"] or os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
         name=where["group"],
         sections=[workspaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()],
-        runset_settings=workspaces.RunsetSettings(filters=[workspaces.Metric("Group") == where["group"]]),
+        runset_settings=workspaces.RunsetSettings(filters=workspaces.And(workspaces.Metric("Group") == where["group"])),
     )
 
 

@@ -1,6 +1,5 @@
 """Ranking runs, with seeds of one setting grouped and intervals shown."""
 
-import csv
 import json
 import math
 import statistics
@@ -9,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher import console, run_folder
+from launcher import console, run_folder, storage
 from launcher.errors import UserError
-from launcher.settings.base import flatten
+from launcher.settings.base import Goal, flatten
 from launcher.settings.parse import Parser, read_yaml
-from launcher.storage import atomic
 from launcher.sweep.spec import Metric
 
 # Student's t at 97.5%, by degrees of freedom; beyond the table 2.2 errs on the wide side.
-T_975 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 9: 2.26, 10: 2.23}
+T_975 = frozendict({1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 9: 2.26, 10: 2.23})
 
 
 @dataclass(frozen=True)
@@ -79,18 +77,15 @@ def as_table(entries: Sequence[Entry], metric: Metric) -> tuple[list[str], list[
 
 
 def write_csv(path: Path, headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    def inert(cell: Any) -> Any:  # a spreadsheet would run it as a formula
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-    with atomic(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([list(map(inert, row)) for row in (headers, *rows)])
+    with storage.atomic(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        storage.write_csv(file, [headers, *rows])
 
 
 def main(argv: list[str]) -> None:
     parser = Parser(prog="python -m launcher compare", description="Rank runs, showing the settings that differ.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or folders of runs")
-    parser.add_argument("--metric", help="default: validation/accuracy, or else a loss")
-    parser.add_argument("--goal", choices=["minimize", "maximize"], help="default: by the metric's name")
+    parser.add_argument("--metric", help="default: the most telling one that all the runs have")
+    parser.add_argument("--goal", choices=["minimize", "maximize"], help="default: as the recipe declares it")
     parser.add_argument("--output", type=Path, help="also write the table to this CSV file")
     arguments = parser.parse_args(argv)
     found: dict[Path, dict[str, float]] = {}
@@ -100,16 +95,19 @@ def main(argv: list[str]) -> None:
             raise UserError(f"{named} is no run, and holds none. Name run folders.")
         found |= {summary.parent: figures(summary.parent) for summary in summaries}
     finished = [values for values in found.values() if values]
-    usual = ("validation/accuracy", "validation/loss", "train/loss")
-    name = arguments.metric or next((n for n in usual if all(n in values for values in finished)), usual[1])
+    goals = {name: goal for folder in found for name, goal in run_folder.read_goals(folder).items()}
+    shared = (name for name in (*goals, "train/loss") if all(name in values for values in finished))
+    name = arguments.metric or next(shared, "validation/loss")
     if left_out := [str(folder) for folder, values in found.items() if name not in values]:
         if len(left_out) == len(found):
             raise UserError(
                 f"No finished run has {name}. Choose a --metric: {', '.join(finished[0]) if finished else 'none'}."
             )
         console.say(f"Left out, being unfinished or without {name}: {', '.join(left_out)}")
-    lower_is_better = any(word in name for word in ("loss", "error", "perplexity", "bits_per_byte"))
-    metric = Metric(name=name, goal=arguments.goal or ("minimize" if lower_is_better else "maximize"))
+    # What holds for validation/x holds for train/x and best/validation/x too.
+    declared = {other.rpartition("/")[2]: goal for other, goal in goals.items()}.get(name.rpartition("/")[2])
+    by_name: Goal = "minimize" if "loss" in name or "error" in name else "maximize"
+    metric = Metric(name=name, goal=arguments.goal or declared or by_name)
     headers, rows = as_table(rank([folder for folder in found if name in found[folder]], metric), metric)
     console.show_table(headers, rows)
     if arguments.output:

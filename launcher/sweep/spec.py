@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from importlib.metadata import entry_points
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, Literal, Self
@@ -10,10 +11,17 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from launcher.errors import UserError
+from launcher.settings.base import Goal
 from launcher.settings.parse import read_yaml
 
-# The sweep sets these itself, or needs them equal so that trials compare.
-FIXED = ("output_dir", "resume", "overwrite", "config", "gpu_ids", "dry_run", "data.validation", "data.split_seed")
+FIXED = ("output_dir", "resume", "overwrite", "config", "gpu_ids", "dry_run")  # the sweep sets these itself
+
+
+def default_program() -> str:
+    """The recipe that the installed package names."""
+    for entry in entry_points(group="launcher.recipes", name="default"):
+        return entry.value
+    raise UserError("No default recipe is installed. Give a spec that names its `program`.")
 
 
 class Strict(BaseModel):
@@ -79,11 +87,11 @@ class Parameter(Strict):
 
 class Metric(Strict):
     name: str = "validation/loss"
-    goal: Literal["minimize", "maximize"] = "minimize"
+    goal: Goal = "minimize"
 
 
 class Spec(Strict):
-    program: str = "recipes.reward"
+    program: str = Field(default_factory=default_program)
     method: Literal["grid", "random", "bayes"]
     metric: Metric = Metric()
     parameters: dict[str, Parameter] = Field(min_length=1)
@@ -112,8 +120,6 @@ class Spec(Strict):
         for name, parameter in self.parameters.items():
             if self.method == "grid" and not parameter.grid():
                 raise ValueError(f"a grid needs `values` for {name}")
-            if name in FIXED and not (name.startswith("data.") and len(parameter.choices or ()) == 1):
-                raise ValueError(f"{name} cannot be swept; give it once, as a flag after the spec")
         return self
 
     @property

@@ -1,6 +1,7 @@
 """The trained parameters, their gradients over all ranks, and AdamW."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,10 +30,9 @@ class Optimizer:
         replicated = [parameter for parameter in self.parameters.values() if not is_sharded(parameter)]
         sizes = [parameter.numel() for parameter in replicated]
         self.flat = torch.zeros(sum(sizes), device=world.device)
-        self.aside: torch.Tensor | None = None
-        for parameter, gradient in zip(replicated, self.flat.split(sizes), strict=True):
+        for parameter in replicated:
             parameter.data = parameter.data.float().contiguous()
-            parameter.grad = gradient.view_as(parameter)
+        self.gradients = [(p, part.view_as(p)) for p, part in zip(replicated, self.flat.split(sizes), strict=True)]
         groups = [
             {"params": members, "weight_decay": settings.weight_decay if matrices else 0.0}
             for kind in (replicated, self.sharded)
@@ -48,21 +48,27 @@ class Optimizer:
 
     def zero(self) -> None:
         self.flat.zero_()
-        self.aside = None
         for parameter in self.sharded:
             parameter.grad = None
 
-    def backward_aside(self, loss: torch.Tensor) -> None:
-        """For the second lane. In one buffer, the order of the sums, and so their rounding, would be left to chance."""
-        if self.aside is None:
-            self.aside = torch.zeros_like(self.flat)
-        gradients = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
-        for total, gradient in zip(self.aside.split([g.numel() for g in gradients]), gradients, strict=True):
-            total.view_as(gradient).add_(gradient)
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        """Only in here are the views the parameters' `grad`, so a task's own `zero_grad()` cannot touch them."""
+        for parameter, gradient in self.gradients:
+            parameter.grad = gradient
+        try:
+            yield
+        finally:
+            for parameter, _ in self.gradients:
+                parameter.grad = None
+
+    def backward(self, loss: torch.Tensor) -> None:
+        with self._attached():
+            self.world.accelerator.backward(loss)
 
     def reduce(self) -> torch.Tensor:
         """Sum gradients over ranks. Returns this rank's part of their squared norm."""
-        self.world.sum_(self.flat if self.aside is None else self.flat.add_(self.aside))
+        self.world.sum_(self.flat)
         parts = self.flat.split(2**30)  # CUDA's dot product takes fewer than 2**31 elements
         squares = torch.stack([part.dot(part) for part in parts]).double().sum() / self.world.size
         for gradient in self._sharded_gradients():
@@ -81,7 +87,8 @@ class Optimizer:
             gradient *= factor
         for group in self.adamw.param_groups:
             group["lr"] = learning_rate
-        self.adamw.step()
+        with self._attached():
+            self.adamw.step()
 
     def state(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Weights and moments, whole and one at a time, so that any number of ranks can load them."""

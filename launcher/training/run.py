@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import secrets
 import shlex
 import time
@@ -16,6 +15,7 @@ import yaml
 from launcher import console, run_folder
 from launcher.errors import Stop, UserError
 from launcher.run_folder import CHECKPOINTS, METRICS, MODEL, REPORT, SETTINGS
+from launcher.runtime.cuda import peak_memory_gib
 from launcher.runtime.world import World
 from launcher.settings.base import RunSettings, flatten
 from launcher.settings.parse import read_yaml
@@ -28,7 +28,7 @@ from launcher.training.tracking import Tracker
 # These never change what is learned, so a resumed run may.
 FREE_ON_RESUME = (
     *("wandb.", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.log_every"),
-    *("train.save_every", "train.save_minutes", "train.keep_checkpoints", "data.padding", "model.attention"),
+    *("train.save_every", "train.save_minutes", "train.keep_checkpoints"),
 )
 
 
@@ -36,14 +36,11 @@ def show_settings(settings: RunSettings, world: World) -> None:
     console.say(yaml.safe_dump(settings.experiment() | {"precision": world.precision}, sort_keys=False))
 
 
-def peak_memory_gib(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
 class Run:
-    """`inputs` fingerprints what settings only name, such as data and base weights; a resume must find them equal."""
+    """`inputs` fingerprints what settings only name, such as data and base weights; a resume must find them equal.
+
+    `former_inputs` gives the fingerprints that an earlier release would have stored for the same inputs.
+    """
 
     def __init__(
         self,
@@ -51,11 +48,13 @@ class Run:
         world: World,
         inputs: dict[str, str] | None = None,
         data: dict[str, Any] | None = None,
+        former_inputs: Callable[[], dict[str, str]] = dict,
     ) -> None:
         assert settings.output_dir
         self.settings = settings.model_copy(update={"precision": world.precision})
-        self.world, self.folder = world, settings.output_dir
-        self.tracker = Tracker()
+        self.world, self.former_inputs = world, former_inputs
+        self.home = self.folder = settings.output_dir  # they differ while this run is to replace another
+        self.tracker = Tracker(world.accelerator)
         self.started = time.monotonic()
         self.summary: dict[str, Any] = {
             "status": "running",
@@ -70,40 +69,40 @@ class Run:
         self.checkpoint: tuple[Path, dict[str, Any]] | None = None
         self.metrics_bytes = 0
         self.side_metrics: dict[str, float] = {}  # from work outside the loop; they join the summary
-        world.token_budget = settings.train.micro_batch_tokens or world.token_budget
         torch.manual_seed(settings.seed)
 
     def __enter__(self) -> Self:
         if self.world.is_main:
-            self.lock = run_folder.lock(self.folder)
+            self.lock = run_folder.lock(self.home)
         try:
-            finished, self.checkpoint = self.world.from_main(self._open)
+            self.folder, finished, self.checkpoint = self.world.from_main(self._open)
             if finished:
                 raise AlreadyFinished(f"{self.folder} has already finished.")
-        except BaseException:
-            self.__exit__()
+        except BaseException as error:
+            self.__exit__(None, error)
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None = None, *__: object) -> None:
         if self.world.is_main:
             self.tracker.finish({}, failed=True)  # does nothing after `finish`
+            interrupted = isinstance(error, Stop) and error.status > 128
+            if self.folder != self.home and not interrupted and not run_folder.holds_work(self.folder):
+                remove(self.folder)
             self.lock.release()
 
-    def _open(self) -> tuple[bool, tuple[Path, dict[str, Any]] | None]:
-        run_folder.check_usable(self.folder, self.settings)
+    def _open(self) -> tuple[Path, bool, tuple[Path, dict[str, Any]] | None]:
+        self.folder = run_folder.workplace(self.home, self.settings)
         remove_drafts(self.folder)
         earlier = run_folder.read_summary(self.folder)
         checkpoint = None
-        if earlier and self.settings.resume:
+        if earlier:
             checkpoint = checkpoints.newest_whole(self.folder / CHECKPOINTS)
             if checkpoint or earlier["status"] == "finished":
                 self._check_same_run(earlier)
             if earlier["status"] == "finished":
-                return True, None
+                return self.folder, True, None
             self.summary["wandb_id"] = earlier["wandb_id"]
-        else:
-            run_folder.empty(self.folder)
         run_folder.write_summary(self.folder, self.summary)
         with atomic(self.folder / SETTINGS) as draft:
             draft.write_text(yaml.safe_dump(self.settings.experiment(), sort_keys=False))
@@ -112,22 +111,31 @@ class Run:
             self.metrics_bytes = min(self.metrics_bytes, file.tell())
             file.truncate(self.metrics_bytes)
         self.tracker.start(self.settings, self.folder, self.summary["wandb_id"])
-        return False, checkpoint
+        return self.folder, False, checkpoint
+
+    @property
+    def how_to_resume(self) -> str:
+        instead = " in place of --overwrite" if self.settings.overwrite else ""
+        return f"To go on, add --resume --output_dir {shlex.quote(str(self.home))}{instead}"
 
     def _check_same_run(self, earlier: dict[str, Any]) -> None:
         before, now = flatten(read_yaml(self.folder / SETTINGS)), flatten(self.settings.experiment())
         changes = [
             f"--{name} was {before[name]} and is now {value}"
             for name, value in now.items()
-            if before.get(name, value) != value and not name.startswith(FREE_ON_RESUME)
+            if before.get(name, value) != value
+            and not name.startswith((*FREE_ON_RESUME, *self.settings.FREE_ON_RESUME))
         ]
         changes = changes or [
-            f"the {name} changed" for name, key in self.summary["inputs"].items() if earlier["inputs"].get(name) != key
+            f"the {name} changed"
+            for name, key in earlier["inputs"].items()
+            if key != self.summary["inputs"].get(name) and key != self.former_inputs().get(name)
         ]
         if changes:
-            raise UserError(f"Cannot resume {self.folder}: {'; '.join(changes)}. Undo that, or use a new --output_dir.")
+            raise UserError(f"Cannot resume {self.home}: {'; '.join(changes)}. Undo that, or use a new --output_dir.")
 
     def log(self, step: int, values: dict[str, Any]) -> None:
+        """Add a row to metrics.jsonl and to the trackers."""
         if self.world.is_main:
             row = {"step": step} | values
             with (self.folder / METRICS).open("a") as file:
@@ -153,14 +161,22 @@ class Run:
                 write(draft, trained)
 
     def finish(self, metrics: dict[str, float], **details: Any) -> None:
+        """Write the summary, with `details` in it, and show the result."""
         if not self.world.is_main:
+            self.folder = self.home
             return
         metrics = metrics | self.side_metrics | {"memory/peak_gib": peak_memory_gib(self.world.device)}
         best = {}
-        for name, pick in (("validation/loss", min), ("validation/accuracy", max)):
-            if values := [row[name] for row in (*self.history(), metrics) if row.get(name) is not None]:
-                best[f"best/{name}"] = pick(values)
-        self.summary |= details | {"status": "finished", "metrics": metrics, "best": best}
+        rows = [*self.history(), metrics]
+        for name, goal in self.settings.GOALS.items():
+            if values := [row[name] for row in rows if row.get(name) is not None]:
+                best[f"best/{name}"] = min(values) if goal == "minimize" else max(values)
+        self.summary |= details | {
+            "status": "finished",
+            "metrics": metrics,
+            "best": best,
+            "goals": dict(self.settings.GOALS),
+        }
         self.summary |= {"seconds": time.monotonic() - self.started}
         if self.settings.wandb.upload_report and (self.folder / REPORT).exists():
             self.tracker.upload_page(self.folder / REPORT)
@@ -169,7 +185,9 @@ class Run:
         run_folder.write_summary(self.folder, self.summary)
         if not self.settings.train.save_every:
             remove(self.folder / CHECKPOINTS)
-        console.show_table(["result", "value"], rows_with_intervals(metrics))
+        run_folder.promote_replacement(self.home)
+        self.folder = self.home
+        console.show_table(["result", "value"], console.rows_with_intervals(metrics))
         console.say(f"Saved in {self.folder}")
         if self.tracker.mode == "offline":
             console.say(f"wandb logged offline. To upload: wandb sync {shlex.quote(str(self.folder))}/wandb/offline-*")
@@ -180,12 +198,3 @@ class AlreadyFinished(Stop):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=0)
-
-
-def rows_with_intervals(metrics: dict[str, float]) -> list[tuple[str, str]]:
-    rows = []
-    for name, value in metrics.items():
-        if not name.endswith(("_low", "_high")):
-            low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
-            rows.append((name, console.number(value) + ("" if low is None else f"  (95%: {low:.3f} to {high:.3f})")))
-    return rows

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
+from accelerate.utils import broadcast
 from torch import nn
+lazy from torch.distributed.device_mesh import init_device_mesh
+lazy from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+lazy from torch.distributed.tensor import DTensor, distribute_tensor
 
 from launcher.runtime.world import World
 
@@ -27,8 +30,6 @@ def shaped_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """A whole tensor that every rank holds, on the parameter's device and sharded as it is."""
     if not is_sharded(parameter) or value.shape != parameter.shape:
         return value.to(parameter.device)
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
     assert isinstance(parameter, DTensor)
     return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
@@ -39,16 +40,13 @@ def shard(root: nn.Module, layers: Sequence[nn.Module], world: World) -> None:
     Everything outside the layers stays whole on each rank, so heads and losses can use it outside a forward pass.
     So do the few trained weights of an otherwise frozen layer, such as LoRA's.
     """
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
     mesh = init_device_mesh(world.device.type, (world.size,))
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
     sharded = {parameter for parameter in in_layers if not parameter.requires_grad} or in_layers
     _receive(root, set(root.parameters()) - sharded, world)
     for buffer in root.buffers():
         buffer.data = buffer.data.to(world.device).contiguous()
-        dist.broadcast(buffer.data, 0)
+        broadcast(buffer.data)
     # Gathered in fp32, trained weights would stay whole on every rank, as autocast's half-precision copies.
     half = world.dtype if any(parameter.requires_grad for parameter in sharded) else None
     policy = MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False) if half else MixedPrecisionPolicy()
@@ -64,6 +62,5 @@ def _receive(module: nn.Module, parameters: set[nn.Parameter], world: World) -> 
         if parameter in parameters:
             data = parameter.data
             value = data.to(world.device) if world.is_main else torch.empty_like(data, device=world.device)
-            value = value.contiguous()
-            dist.broadcast(value, 0)
+            value = broadcast(value.contiguous())
             torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))  # keeps tied weights tied

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.runtime.passes import PassRunner
+
 # Name to (sum, count). The loop divides only after adding over all passes and ranks.
 Sums = dict[str, tuple[torch.Tensor, torch.Tensor | float]]
 
@@ -16,14 +18,16 @@ class Task(ABC):
     metrics: tuple[str, ...] = ("loss",)  # the keys that `loss` may return
     unit: str = "tokens"  # what a cost counts
     autocast: bool = True  # False if the model sees to its own precision
+    pretrained: bool = False  # True if frozen weights and buffers come from files, and so are the same on every rank
+    passes: PassRunner | None = None  # set it to choose the token budget, or two lanes
 
     @abstractmethod
     def collate(self, indices: np.ndarray) -> Any:
-        """One forward pass's input, from these training examples."""
+        """One micro-batch's input, from these training examples."""
 
     @abstractmethod
     def loss(self, batch: Any) -> Sums:
-        """The summed loss under "loss", and any other training metrics."""
+        """{"loss": (sum, count)}, and the same for any other metric that `metrics` names."""
 
     def evaluate(self) -> dict[str, float]:
         """Validation metrics, the same on every rank. The lowest "validation/loss" marks the best weights."""

@@ -5,44 +5,35 @@ from typing import Any
 
 import numpy as np
 import torch
+lazy from transformers import AutoModelForCausalLM, GenerationConfig, TextStreamer
 
 from launcher import console
 from launcher.errors import UserError
-from launcher.runtime.passes import release_memory
+from launcher.runtime.cuda import release_memory
 from launcher.runtime.world import DTYPES, World
 from launcher.storage import atomic, write_json
 from recipes.causal_lm.data.corpus import start_id
 from recipes.causal_lm.data.load import find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import EvaluateSettings, GenerateSettings
-from recipes.causal_lm.task import limit_budget, measure
+from recipes.causal_lm.task import LanguageRecord, measure, most_tokens
 from recipes.common.data.sources import check_not_input
-from recipes.common.model import memory
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.exporting import check_export_target, stock_config, write_stock_model
 from recipes.common.model.saved import SavedModel
-from recipes.common.settings import ExportSettings, SavedRunSettings
+from recipes.common.settings import ExportSettings
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, message
-
-
-def _load(saved: SavedModel, settings: SavedRunSettings, world: World) -> Backbone:
-    chosen = settings.precision or world.plan.config_precision
-    spec = saved.spec(saved.base(settings.cache_dir, settings.base), world.precision if chosen else None)
-    if world.plan.gpus:
-        memory.check_fits(spec, world.plan, None)
-    return saved.backbone(spec, world.device)
 
 
 def evaluate(settings: EvaluateSettings, world: World) -> None:
     sources = find_text([settings.file], "test")
     check_not_input(sources, settings.output)
-    saved = SavedModel.of(settings.run, "causal_lm")
-    encoder, length = saved.encoder(), saved.facts["max_length"]
+    saved = SavedModel.of(settings.run, LanguageRecord)
+    encoder, length = saved.encoder(), saved.details.max_length
     corpus = read_corpus(sources, "test", settings.data, encoder, settings.cache_dir)
-    blocks, backbone = whole_blocks(corpus, length, saved.facts["overlap"]), _load(saved, settings, world)
-    limit_budget(world, backbone.spec.base, length)
-    world.two_lanes = backbone.suits_two_lanes(world)
-    metrics = measure(backbone, blocks, encoder, world, "") | {"tokens": int(blocks.targets.sum())}
+    blocks, backbone = whole_blocks(corpus, length, saved.details.overlap), saved.for_command(settings, world)
+    passes = backbone.pass_runner(world, most_tokens(backbone.spec.base, length))
+    metrics = measure(backbone, blocks, encoder, passes, "") | {"tokens": int(blocks.targets.sum())}
     console.show_table(["result", "value"], metrics.items())
     if settings.output and world.is_main:
         write_json(settings.output, metrics)
@@ -53,16 +44,16 @@ def _end_ids(encoder: Encoder) -> list[int]:
 
 
 def generate(settings: GenerateSettings, world: World) -> None:
-    saved = SavedModel.of(settings.run, "causal_lm")
+    saved = SavedModel.of(settings.run, LanguageRecord)
     encoder = saved.encoder()
-    if settings.format == "chat" or (settings.format == "auto" and saved.facts["chat"]):
+    if settings.format == "chat" or (settings.format == "auto" and saved.details.chat):
         (ids,) = encoder.tokenize([encoder.render(Chat([message("user", settings.prompt)]), for_answer=True)])
         shown = ""
     else:
         # In training a space belonged to the word after it, so the model has never seen a text end with one.
         shown = settings.prompt.rstrip(" ")
-        ids = np.append(start_id(encoder), encoder.tokenize([shown])[0])
-    backbone = _load(saved, settings, world)
+        ids = np.r_[start_id(encoder), encoder.tokenize([shown])[0]]
+    backbone = saved.for_command(settings, world, padded=True)
     positions = backbone.spec.base.positions or len(ids) + settings.max_new_tokens
     if len(ids) >= positions:
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model has {positions:,} positions. Shorten it.")
@@ -81,8 +72,6 @@ def generate(settings: GenerateSettings, world: World) -> None:
 def _stream(
     backbone: Backbone, encoder: Encoder, ids: np.ndarray, shown: str, limit: int, settings: GenerateSettings
 ) -> None:
-    from transformers import GenerationConfig, TextStreamer
-
     sampling: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": settings.top_k}
     model, ends = backbone.for_generation(), _end_ids(encoder)
     model.generation_config = GenerationConfig(
@@ -102,16 +91,14 @@ def _stream(
 
 
 def export(settings: ExportSettings, world: World) -> None:
-    from transformers import AutoModelForCausalLM
-
     check_export_target(settings.folder)
-    saved = SavedModel.of(settings.run, "causal_lm")
-    backbone, encoder = _load(saved, settings, world), saved.encoder()
+    saved = SavedModel.of(settings.run, LanguageRecord)
+    backbone, encoder = saved.for_command(settings, world), saved.encoder()
     state, config = backbone.merged_state(DTYPES[settings.dtype]), stock_config(backbone)
     config.eos_token_id = _end_ids(encoder) if len(_end_ids(encoder)) > 1 else encoder.end_id
     remote = backbone.spec.base.trust_remote_code
     with atomic(settings.folder) as draft:
         write_stock_model(draft, AutoModelForCausalLM, config, lambda _: state, encoder, remote)
     console.say(f"Exported to {settings.folder} in {settings.dtype}. Load it with AutoModelForCausalLM.")
-    if not saved.facts["chat"]:
+    if not saved.details.chat:
         console.say(f"In training, a document began with {encoder.decode([start_id(encoder)])}.")

@@ -1,10 +1,10 @@
 """The causal-LM recipe's settings. Imports no torch."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from launcher.settings.base import Folder, Location, TrainSettings, option
+from launcher.settings.base import Folder, Goal, Location, TrainSettings, option
 from recipes.common.settings import (
     DataSettings,
     FileSettings,
@@ -14,7 +14,7 @@ from recipes.common.settings import (
     Truncation,
 )
 
-LEARNING_RATES = {"lora": 3e-4, "full": 2e-5}
+LEARNING_RATES = frozendict(lora=3e-4, full=2e-5)
 
 
 class CausalModelSettings(ModelSettings):
@@ -39,6 +39,10 @@ class CausalTrainSettings(TrainSettings):
 
 class CausalSettings(TextRunSettings):
     """Fine-tune a causal language model on text or chat data."""
+
+    GOALS: ClassVar[frozendict[str, Goal]] = frozendict.fromkeys(
+        ("validation/loss", "validation/perplexity", "validation/bits_per_byte"), "minimize"
+    )
 
     model: CausalModelSettings = CausalModelSettings()
     data: CausalDataSettings = CausalDataSettings()

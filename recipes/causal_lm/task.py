@@ -1,20 +1,29 @@
 """The causal-LM recipe's task for the loop."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from launcher import console
-from launcher.runtime.world import World
+from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
 from recipes.causal_lm.data.blocks import Blocks
 from recipes.causal_lm.loss import summed_cross_entropy
 from recipes.common.model.backbone import Backbone, Batch
 from recipes.common.model.base_model import BaseModel
+from recipes.common.model.saved import RecipeRecord
 from recipes.common.packing.tree_layout import to_device
 from recipes.common.text.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class LanguageRecord(RecipeRecord):
+    RECIPE = "causal_lm"
+    overlap: int
+    chat: bool  # trained on conversations
 
 
 def has_plain_logits(base: BaseModel) -> bool:
@@ -22,10 +31,9 @@ def has_plain_logits(base: BaseModel) -> bool:
     return base.packs and not getattr(base.config, "final_logit_softcapping", None)
 
 
-def limit_budget(world: World, base: BaseModel, length: int) -> None:
+def most_tokens(base: BaseModel, length: int) -> int | None:
     """A model that must compute its own logits gets one block's worth of tokens a pass."""
-    if not has_plain_logits(base):
-        world.token_budget = min(world.token_budget, length)
+    return None if has_plain_logits(base) else length
 
 
 def collate(backbone: Backbone, blocks: Blocks) -> tuple[Batch, Tensor]:
@@ -44,12 +52,12 @@ def block_costs(blocks: Blocks, pad_to: int | None) -> np.ndarray:
     return np.full(len(blocks), pad_to) if pad_to else blocks.lengths
 
 
-def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, world: World, prefix: str) -> dict[str, float]:
+def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, passes: PassRunner, prefix: str) -> dict[str, float]:
     if not len(blocks):
         return {}
-    costs = block_costs(blocks, backbone.pad_to)
+    costs = block_costs(blocks, backbone.spec.pad_to)
     with console.Bar("Measuring", int(costs.sum())) as bar:
-        parts = world.map(
+        parts = passes.map(
             lambda chosen: summed_loss(backbone, *collate(backbone, blocks[chosen])), np.arange(len(blocks)), costs, bar
         )
     nats, tokens = sum(float(loss) for _, loss in parts), int(blocks.targets.sum())
@@ -61,12 +69,15 @@ def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, world: World, 
 
 
 class CausalTask(Task):
-    autocast = False
+    autocast, pretrained = False, True
+    passes: PassRunner
 
-    def __init__(self, backbone: Backbone, train: Blocks, validation: Blocks, encoder: Encoder, world: World) -> None:
+    def __init__(
+        self, backbone: Backbone, train: Blocks, validation: Blocks, encoder: Encoder, passes: PassRunner
+    ) -> None:
         self.model = self.backbone = backbone
-        self.blocks, self.validation, self.encoder, self.world = train, validation, encoder, world
-        self.costs = block_costs(train, backbone.pad_to)
+        self.blocks, self.validation, self.encoder, self.passes = train, validation, encoder, passes
+        self.costs = block_costs(train, backbone.spec.pad_to)
 
     def collate(self, indices: np.ndarray) -> tuple[Batch, Tensor]:
         return collate(self.backbone, self.blocks[indices])
@@ -75,4 +86,4 @@ class CausalTask(Task):
         return {"loss": (summed_loss(self.backbone, *batch), len(batch[1]))}
 
     def evaluate(self) -> dict[str, float]:
-        return measure(self.backbone, self.validation, self.encoder, self.world, "validation/")
+        return measure(self.backbone, self.validation, self.encoder, self.passes, "validation/")

@@ -1,43 +1,39 @@
 """Fine-tuning a causal language model, top to bottom."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from launcher import console
+from launcher.runtime.batching import balance, micro_batches
 from launcher.runtime.world import World
 from launcher.training.loop import train
-from launcher.training.run import Run, show_settings
-from launcher.training.schedule import Schedule, balance, micro_batches
+from launcher.training.run import show_settings
+from launcher.training.schedule import Schedule
 from recipes.causal_lm.data.blocks import Blocks
 from recipes.causal_lm.data.load import load_data, show_account
 from recipes.causal_lm.settings import CausalSettings
-from recipes.causal_lm.task import CausalTask, limit_budget, measure
-from recipes.common.data.accounts import quoted, write_skipped
+from recipes.causal_lm.task import CausalTask, LanguageRecord, measure, most_tokens
+from recipes.common import format_1
+from recipes.common.data.accounts import quoted
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.loading import BackboneSpec
-from recipes.common.model.saved import save_backbone, starting_point
+from recipes.common.model.saved import save_backbone
+from recipes.common.opening import open_model, open_run
 
 DEFAULT_BLOCK_LENGTH = 1024
 
 
 def train_language_model(settings: CausalSettings, world: World) -> None:
     settings = settings.resolved()
-    model = settings.model
-    base, encoder, earlier = starting_point(settings, "causal_lm", model.tuning)
-    spec = BackboneSpec(
-        base,
-        world.precision,
-        model.tuning,
-        model.quantization,
-        settings.lora,
-        language_model=True,
-        vocabulary=len(encoder.tokenizer),
+    opening = open_model(
+        settings, world, LanguageRecord, settings.model.tuning, DEFAULT_BLOCK_LENGTH, language_model=True
     )
-    length = base.max_length(settings.data.max_length, DEFAULT_BLOCK_LENGTH)
+    spec, base, encoder, length = opening.spec, opening.spec.base, opening.encoder, opening.max_length
     data = load_data(settings, encoder, length)
     counts = data.counts | {"tokens_padded": _padding(data.train, settings, world, length, spec)}
     show_account(counts)
@@ -48,27 +44,24 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
         memory.show_estimate(spec, world.plan, settings.train, int(data.train.lengths.max()))
         return
 
-    memory.check_fits(spec, world.plan, settings.train.optimizer)  # before --overwrite deletes anything
-    parts = {"train": data.train, "validation": data.validation, "test": data.test}
-    inputs = {"base model's weights": base.fingerprint} | {f"{name} data": p.corpus.key for name, p in parts.items()}
-    with Run(settings, world, inputs, counts) as run:
-        if world.is_main:
-            write_skipped(run.folder, data.train.corpus.facts["skipped"])
-        backbone = training_backbone(spec, settings, world, length, earlier.weights() if earlier else None)
-        limit_budget(world, base, length)
-        task = CausalTask(backbone, data.train, data.validation, encoder, world)
+    former_inputs = partial(format_1.text_inputs, data.sources, settings.data, encoder)
+    with open_run(
+        settings, world, opening, data.sources, counts, data.train.corpus.facts.skipped, former_inputs
+    ) as run:
+        backbone, passes = training_backbone(spec, settings, world, opening.weights(), most_tokens(base, length))
+        task = CausalTask(backbone, data.train, data.validation, encoder, passes)
         # Without validation text, progress is shown on the training text, and labelled as that.
         sample = data.train[:0] if len(data.validation) else _sample(data.train)
         start = task.evaluate()
-        before = start | measure(backbone, sample, encoder, world, "train/")
+        before = start | measure(backbone, sample, encoder, passes, "train/")
         metrics = train(task, run, start)
-        metrics |= measure(backbone, sample, encoder, world, "train/")
-        metrics |= measure(backbone, data.test, encoder, world, "test/")
+        metrics |= measure(backbone, sample, encoder, passes, "train/")
+        metrics |= measure(backbone, data.test, encoder, passes, "test/")
 
         def write(folder: Path, trained: dict[str, Tensor]) -> None:
             weights = {name.removeprefix("model."): value for name, value in trained.items()}
-            facts = {"recipe": "causal_lm", "max_length": length, "overlap": settings.data.overlap}
-            save_backbone(folder, spec, encoder, weights, facts | {"chat": bool(data.train.corpus["is_chat"].any())})
+            details = LanguageRecord(length, settings.data.overlap, bool(data.train.corpus["is_chat"].any()))
+            save_backbone(folder, spec, encoder, weights, details)
 
         run.save_model(backbone, write)
         measured = data.validation if len(data.validation) else sample
@@ -95,10 +88,9 @@ def _padding(blocks: Blocks, settings: CausalSettings, world: World, length: int
     lengths, schedule = blocks.lengths, Schedule(len(blocks), settings.seed, settings.train)
     if settings.data.padding == "max_length":
         return int((length - lengths).sum())
-    if settings.data.padding == "none" and spec.base.packs:
+    if spec.packed:
         return 0
-    memory.set_token_budget(spec, world, settings.train)
-    limit_budget(world, spec.base, length)
+    budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, most_tokens(spec.base, length))]))
     shares = (s for step in range(schedule.steps_per_epoch) for s in balance(schedule.batch(step), lengths, world.size))
-    passes = (lengths[chosen] for share in shares for chosen in micro_batches(share, lengths, world.token_budget))
+    passes = (lengths[chosen] for share in shares for chosen in micro_batches(share, lengths, budget))
     return int(sum((part.max() - part).sum() for part in passes))

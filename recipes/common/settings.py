@@ -1,6 +1,9 @@
 """Settings that the text recipes share. Imports no torch."""
 
-from typing import ClassVar, Literal
+import codecs
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator
 
 from launcher.settings.base import (
     Folder,
@@ -21,6 +24,17 @@ Truncation = Literal["none", "right", "left"]
 Tuning = Literal["frozen", "lora", "full"]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        raise ValueError("is not known. Try utf-8, cp1251 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
 class ModelSettings(Section):
     name: Location | None = option(None, f"hub name or folder (default: {DEFAULT_MODEL})")
     revision: str | None = option(None, "branch, tag or commit on the hub")
@@ -29,6 +43,7 @@ class ModelSettings(Section):
     init_from: Folder | None = option(None, "start from what an earlier run trained")
     quantization: Quantization = option("none", "store the frozen weights in 8 or 4 bits")
     attention: Literal["sdpa", "varlen"] = option("sdpa", "varlen is one flash kernel per layer: CUDA, half precision")
+    plain: bool = option(False, "run the stock model on padded batches, with no token trees and no faster layers")
     trust_remote_code: bool = option(False, "run code that comes with the model")
 
     def check_trainable(self, tuning: Tuning, flag: str) -> None:
@@ -46,7 +61,7 @@ class FileSettings(Section):
     """How to read files."""
 
     columns: WordMap = option({}, "your names for the columns, as in prompt=question,chosen=good")
-    encoding: str | None = option(None, "of files that are not UTF-8, UTF-16 or Windows-1252")
+    encoding: Encoding | None = option(None, "of files that are not UTF-8, UTF-16 or Windows-1252")
     max_rows: int | None = option(None, "read only this many rows, for a trial", ge=1)
     skip_broken: bool = option(False, "skip and list broken rows instead of stopping")
 
@@ -71,6 +86,12 @@ class DataSettings(FileSettings):
 
 class TextRunSettings(RunSettings):
     PRIVATE: ClassVar[tuple[str, ...]] = ("data.text", "model.chat_template")
+    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = ("data.padding", "model.attention", "model.plain")
+    SAME_IN_SWEEP: ClassVar[tuple[str, ...]] = ("data.validation", "data.split_seed")
+    MEMORY_ADVICE: ClassVar[str] = (
+        "Try --train.gradient_checkpointing, a lower --data.max_length, --model.quantization 8bit or 4bit, "
+        "--precision bf16, or --config accelerate_configs/fsdp.yaml."
+    )
 
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
@@ -79,6 +100,8 @@ class TextRunSettings(RunSettings):
 
 class SavedRunSettings(LaunchSettings):
     """A command that uses a trained model."""
+
+    MEMORY_ADVICE: ClassVar[str] = "Try a lower --max_length, --precision bf16, or a larger card."
 
     run: Location = option(..., "a run's folder")
     base: Location | None = option(None, "where the base model is now, if its folder has moved")

@@ -15,6 +15,7 @@ RECIPE = Recipe(
         "export": Command(ExportSettings, "recipes.reward.commands.export:export", ("run", "folder"), one_process=True),
     },
     presets=Path(__file__).parent / "presets",
+    sweep=Path(__file__).parent / "sweeps" / "sample.yaml",
 )
 
 if __name__ == "__main__":

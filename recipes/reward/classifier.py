@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+lazy from transformers import AutoModelForSequenceClassification
 
 from launcher.errors import UserError
 from launcher.settings.base import Precision
@@ -18,7 +19,7 @@ from recipes.common.packing.trees import pad
 from recipes.common.settings import ModelSettings
 from recipes.common.text.encoder import Encoder, load_tokenizer
 from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.model import HeadOnBackbone, Network
+from recipes.reward.network import HeadOnBackbone, Network
 
 
 class PairEncoder(Encoder):
@@ -59,8 +60,6 @@ class StockClassifier:
 def load_classifier(
     name: str, device: torch.device, precision: Precision, max_length: int | None, cache_dir: Path
 ) -> tuple[Network, RowEncoder]:
-    from transformers import AutoModelForSequenceClassification
-
     base = find_base_model(name, None, cache_dir)
     if base.config.num_labels != 1 or "ForSequenceClassification" not in str(base.config.architectures):
         raise UserError(f"{name} is neither a run nor a one-label sequence classifier. Name one of those.")

@@ -1,7 +1,8 @@
 """A trained reward model, ready to score."""
 
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,35 +14,23 @@ from torch import Tensor
 from launcher.errors import UserError
 from launcher.launch import gpus
 from launcher.launch.plan import Plan
-from launcher.runtime.passes import Worker
+from launcher.runtime.cuda import check_kernels
+from launcher.runtime.passes import PassRunner
 from launcher.runtime.world import World
 from launcher.settings.base import Precision, default_cache_dir
 from recipes.common.data.rows import BrokenRow
-from recipes.common.model import memory
-from recipes.common.model.backbone import Backbone
-from recipes.common.model.saved import SavedModel
+from recipes.common.model.saved import SavedModel, chosen_precision, model_folder
 from recipes.common.packing.trees import related_groups
 from recipes.common.text.messages import Message
+from recipes.reward.classifier import load_classifier
 from recipes.reward.data import texts as row_texts
 from recipes.reward.data.encoding import Encoded, RowEncoder
 from recipes.reward.data.records import Text
 from recipes.reward.losses import Objective
+from recipes.reward.network import HEAD, HeadOnBackbone, Network, RewardRecord
 from recipes.reward.settings import ScoringSettings
 
-HEAD = "head.safetensors"
 Prompt = str | list[Message]
-# From texts and their read positions to [reads, attributes].
-Network = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], Tensor]
-
-
-@dataclass(frozen=True)
-class HeadOnBackbone:
-    backbone: Backbone
-    weight_AH: Tensor
-
-    def __call__(self, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Tensor:
-        with torch.autocast(self.backbone.device.type, enabled=False):  # a caller's autocast must not round the head
-            return self.backbone(self.backbone.collate(texts, reads)).float() @ self.weight_AH.T
 
 
 @dataclass
@@ -49,7 +38,7 @@ class RewardModel:
     network: Network
     rows: RowEncoder
     objective: Objective
-    worker: Worker  # in a command, the World
+    passes: PassRunner
     attributes: list[str] = field(default_factory=list)
     scores_steps: bool = False
     statistics: tuple[float, float] | None = None  # the training rewards' mean and spread
@@ -67,45 +56,43 @@ class RewardModel:
         plan: Plan | None = None,
     ) -> RewardModel:
         """Load a run, or any one-label classifier. The default device is this rank's GPU, or else the freest."""
-        from recipes.reward.classifier import load_classifier
-
         device, cache_dir = torch.device(device or _default_device()), cache_dir or default_cache_dir()
-        worker = Worker(device.type)  # with one lane, since two would change the thread count of the caller's process
-        if SavedModel.find(run) is None and not (Path(run) / "summary.json").exists():
+        if device.type == "cuda":
+            check_kernels(device, str(device))
+        if model_folder(run) is None and not (Path(run) / "summary.json").exists():
             network, rows = load_classifier(str(run), device, precision or "fp32", max_length, cache_dir)
-            return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), worker)
-        saved = SavedModel.of(run, "reward")
-        spec, facts = saved.spec(saved.base(cache_dir, base), precision), saved.facts
-        if plan and plan.gpus:
-            memory.check_fits(spec, plan, None)
+            return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), PassRunner(device))
+        saved = SavedModel.of(run, RewardRecord)
+        spec, details = saved.spec(saved.base(cache_dir, base), precision), saved.details
         vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
-        max_length = spec.base.max_length(max_length, facts["max_length"])
+        max_length = spec.base.max_length(max_length, details.max_length)
         return cls(
-            HeadOnBackbone(saved.backbone(spec, device), saved.tensors(HEAD)["weight"].to(device)),
-            RowEncoder(saved.encoder(), max_length, vocabulary, facts["truncation"]),
-            Objective(torch.tensor(facts["attribute_weights"]), torch.tensor(facts["attribute_spreads"])),
-            worker,
-            facts["attributes"],
-            facts["steps"],
-            (facts["reward_mean"], facts["reward_std"]),
+            HeadOnBackbone(saved.backbone(spec, device, plan), saved.tensors(HEAD)["weight"].to(device)),
+            RowEncoder(saved.encoder(), max_length, vocabulary, details.truncation),
+            Objective(torch.tensor(details.attribute_weights), torch.tensor(details.attribute_spreads)),
+            PassRunner(device),
+            details.attributes,
+            details.steps,
+            (details.reward_mean, details.reward_std),
         )
 
     @classmethod
     def for_command(cls, settings: ScoringSettings, world: World) -> RewardModel:
         """In the precision that it was trained in, unless the user chose another."""
-        chosen = settings.precision or world.plan.config_precision or SavedModel.find(settings.run) is None
         model = cls.load(
             settings.run,
             world.device,
-            precision=world.precision if chosen else None,
+            precision=chosen_precision(settings, world) if model_folder(settings.run) else world.precision,
             max_length=settings.max_length,
             base=settings.base,
             cache_dir=settings.cache_dir,
             plan=world.plan,
         )
-        model.worker, world.token_budget = world, settings.micro_batch_tokens or world.token_budget
-        if isinstance(model.network, HeadOnBackbone) and not settings.micro_batch_tokens:
-            world.two_lanes = model.network.backbone.suits_two_lanes(world)
+        budget = settings.micro_batch_tokens
+        if isinstance(model.network, HeadOnBackbone):
+            model.passes = model.network.backbone.pass_runner(world, budget, chosen=bool(budget))
+        else:
+            model.passes = PassRunner(world.device, world, budget)
         return model
 
     @property
@@ -128,7 +115,7 @@ class RewardModel:
         # Unlike a training run, which has less memory to spare, scoring lets a long prompt's answers pass the budget.
         grouping = (lambda usual, _: related_groups(ids, costs, usual)) if self.packs else None
         results: dict[int, Tensor] = {}
-        for chosen, outputs in self.worker.map(compute, np.arange(len(texts)), costs, grouping=grouping):
+        for chosen, outputs in self.passes.map(compute, np.arange(len(texts)), costs, grouping=grouping):
             counts = [len(texts[index].reads) for index in chosen]
             results.update(zip(chosen.tolist(), outputs.split(counts), strict=True))
         return [results[index] for index in range(len(texts))]
@@ -143,8 +130,16 @@ class RewardModel:
         return ((self.objective.rewards(outputs_RA) - mean) / spread).tolist()
 
     def score_texts(self, texts: Sequence[Text], *, standardize: bool = False) -> list[float]:
-        """A string is scored as it stands, plus the end token."""
-        return [self.rewards(outputs, standardize)[-1] for outputs in self.outputs(self.encode(texts))]
+        """A rendered conversation is scored as its messages are; any other string with an end token."""
+        encoded = self.encode(texts)
+        if cut := sum(text.truncated for text in encoded):
+            limit = f"{self.rows.max_length:,} tokens. Raise max_length in RewardModel.load to score them whole"
+            warnings.warn(
+                f"{cut} of {len(texts)} texts were cut to {limit}.",
+                skip_file_prefixes=(os.path.dirname(__file__),),
+                stacklevel=2,
+            )
+        return [self.rewards(outputs, standardize)[-1] for outputs in self.outputs(encoded)]
 
     def score(self, prompt: Prompt, answers: Sequence[Prompt], *, standardize: bool = False) -> list[float]:
         """One reward per answer, with the prompt computed once."""
@@ -155,8 +150,8 @@ class RewardModel:
         self, prompts: Sequence[Prompt], completions: Sequence[Prompt], *, standardize: bool = False, **_: Any
     ) -> list[float]:
         """The signature of a reward function for TRL's GRPOTrainer."""
-        rows = [{"prompt": prompt, "completion": answer} for prompt, answer in zip(prompts, completions, strict=True)]
-        return self.score_texts([row_texts.single_text(row)[0] for row in rows], standardize=standardize)
+        texts = [row_texts.exchange(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
+        return self.score_texts(texts, standardize=standardize)
 
     @property
     def __name__(self) -> str:  # TRL logs a reward function under it

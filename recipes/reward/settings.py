@@ -1,10 +1,10 @@
 """The reward recipe's settings. Imports no torch."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from launcher.settings.base import Folder, Location, NumberMap, Section, TrainSettings, WordMap, Words, option
+from launcher.settings.base import Folder, Goal, Location, NumberMap, Section, TrainSettings, option
 from recipes.common.settings import (
     DataSettings,
     FileSettings,
@@ -14,8 +14,9 @@ from recipes.common.settings import (
     Truncation,
     Tuning,
 )
+from recipes.reward.data.settings import FeedbackSettings
 
-LEARNING_RATES = {"linear": 1e-3, "lora": 2e-4, "full": 1e-5}
+LEARNING_RATES = frozendict(linear=1e-3, lora=2e-4, full=1e-5)
 
 
 class RewardModelSettings(ModelSettings):
@@ -30,14 +31,6 @@ class RewardModelSettings(ModelSettings):
     @property
     def tuning(self) -> Tuning:
         return "frozen" if self.head == "linear" else self.head
-
-
-class FeedbackSettings(FileSettings):
-    """How to read feedback."""
-
-    verdicts: WordMap = option({}, "what a verdict's values mean: first=1,second=2,tie=0, or probability=first")
-    attributes: Words = option((), "rating columns (default: those with usual names)")
-    margin: Literal["column", "ratings", "none"] = option("column", "a pair's margin: its column, or its two ratings")
 
 
 class RewardDataSettings(FeedbackSettings, DataSettings):
@@ -63,6 +56,11 @@ class RewardTrainSettings(TrainSettings):
 
 class RewardSettings(TextRunSettings):
     """Train a reward model."""
+
+    GOALS: ClassVar[frozendict[str, Goal]] = frozendict(
+        {"validation/accuracy": "maximize", "validation/loss": "minimize"}
+    )
+    AXES: ClassVar[frozendict[str, str]] = frozendict({"fit/*": "fit/l2"})
 
     model: RewardModelSettings = RewardModelSettings()
     data: RewardDataSettings = RewardDataSettings()
@@ -115,7 +113,7 @@ class ScoreSettings(ScoringSettings):
     """Write each row again with its scores."""
 
     file: Location = option(..., "file, folder, glob or hub data set")
-    output: Folder | None = option(None, "JSON Lines file (default: standard output)")
+    output: Folder | None = option(None, ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: standard output)")
     standardize: bool = option(False, "subtract the training rewards' mean and divide by their spread")
     data: FileSettings = FileSettings()
 

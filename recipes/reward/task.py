@@ -1,5 +1,6 @@
-"""The reward recipe's task for the loop: a head on cached features, or on a live backbone."""
+"""The reward recipe's tasks for the loop: a head on cached features, or on a live backbone."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher import console
-from launcher.runtime.world import World
+from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
 from recipes.common.model.backbone import Backbone, Batch
 from recipes.reward.data.examples import Examples
@@ -35,68 +36,90 @@ class Head(nn.Module):
 
 
 def outputs_in_order(
-    examples: Examples, compute: Callable[[Examples], Tensor], packed: bool, world: World, title: str
+    examples: Examples, compute: Callable[[Examples], Tensor], packed: bool, passes: PassRunner, title: str
 ) -> Tensor:
     """[reads, attributes] on the CPU, for examples in their stored order, with the work divided between ranks."""
     everything, costs = np.arange(len(examples)), examples.column("cost")
     grouping = partial(examples.related, everything) if packed else None
     with console.Bar(title, int(costs.sum())) as bar:
-        parts = world.map(lambda indices: compute(examples[indices]), everything, costs, bar, grouping)
+        parts = passes.map(lambda indices: compute(examples[indices]), everything, costs, bar, grouping)
     rows = examples[np.concatenate([indices for indices, _ in parts])].read_rows
     return torch.cat([outputs for _, outputs in parts])[np.argsort(rows)]
 
 
-class RewardTask(Task):
-    metrics = ("loss", "accuracy")
-    autocast = False
+class RewardTask[Inputs](Task):
+    """A head on hidden states, wherever those come from."""
 
-    def __init__(
-        self, data: Data, head: Head, objective: Objective, world: World, source: Backbone | dict[str, Tensor]
-    ) -> None:
-        """`source` is a backbone that trains, or each set of arrays' cached features by its key."""
-        self.data, self.head, self.objective, self.world, self.source = data, head, objective, world, source
-        self.model = nn.ModuleDict({"head": head})
-        if isinstance(source, Backbone):
-            self.model["backbone"] = source
-            # Padded to a fixed length, a text costs that length.
-            self.costs = data.train.column("text_count") * source.pad_to if source.pad_to else data.train.column("cost")
-        else:
-            self.costs, self.unit = np.ones(len(data.train), np.int64), "rows"
+    metrics = ("loss", "accuracy")
+    autocast, pretrained = False, True
+
+    def __init__(self, data: Data, head: Head, objective: Objective) -> None:
+        self.data, self.head, self.objective, self.device = data, head, objective, head.weight.device
+        self.model: nn.ModuleDict = nn.ModuleDict({"head": head})
         self.latest: Judgement | None = None
 
-    def _inputs(self, examples: Examples) -> Batch | Tensor:
-        if isinstance(self.source, Backbone):
-            return self.source.collate(examples.texts(), examples.reads())
-        return self.source[examples.arrays.key][examples.read_rows].to(self.world.device)
+    @abstractmethod
+    def inputs(self, examples: Examples) -> Inputs: ...
 
-    def _forward(self, inputs: Batch | Tensor) -> Tensor:
-        return self.head(self.source(inputs) if isinstance(self.source, Backbone) else inputs)
+    @abstractmethod
+    def outputs(self, inputs: Inputs) -> Tensor: ...
 
-    def _outputs(self, examples: Examples) -> Tensor:
-        return self._forward(self._inputs(examples))
+    @abstractmethod
+    def judge(self, examples: Examples, title: str) -> Judgement: ...
 
-    def collate(self, indices: np.ndarray) -> tuple[Batch | Tensor, Targets, int]:
+    def collate(self, indices: np.ndarray) -> tuple[Inputs, Targets]:
         examples = self.data.train[indices]
-        return self._inputs(examples), Targets.of(examples, self.world.device), len(examples)
+        return self.inputs(examples), Targets.of(examples, self.device)
 
-    def loss(self, batch: tuple[Batch | Tensor, Targets, int]) -> Sums:
-        inputs, targets, count = batch
-        outputs = self._forward(inputs)
+    def loss(self, batch: tuple[Inputs, Targets]) -> Sums:
+        outputs, targets = self.outputs(batch[0]), batch[1]
         right, judged = credits(self.objective.rewards(outputs.detach()), targets)
-        return {
-            "loss": (self.objective.losses(outputs, targets).sum(), count),
-            "accuracy": (right.sum(), judged.sum()),
-        }
-
-    @torch.no_grad()
-    def judge(self, examples: Examples, title: str) -> Judgement:
-        if isinstance(self.source, Backbone):
-            outputs = outputs_in_order(examples, self._outputs, self.source.packed, self.world, title)
-            return Judgement(examples, outputs, self.objective)
-        return Judgement(examples, self._outputs(examples).cpu(), self.objective)
+        loss = self.objective.losses(outputs, targets).sum()
+        return {"loss": (loss, targets.count), "accuracy": (right.sum(), judged.sum())}
 
     def evaluate(self) -> dict[str, float]:
         if not len(self.data.validation):
             return {}
         self.latest = self.judge(self.data.validation, "Validating")
         return self.latest.metrics("validation/")
+
+
+class FeatureTask(RewardTask[Tensor]):
+    unit = "rows"
+
+    def __init__(self, data: Data, head: Head, objective: Objective, features: dict[str, Tensor]) -> None:
+        """`features` holds each set of arrays' cached hidden states, by its key."""
+        super().__init__(data, head, objective)
+        self.features, self.costs = features, np.ones(len(data.train), np.int64)
+
+    def inputs(self, examples: Examples) -> Tensor:
+        return self.features[examples.arrays.key][examples.read_rows].to(self.device)
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        return self.head(inputs)
+
+    @torch.no_grad()
+    def judge(self, examples: Examples, title: str) -> Judgement:
+        return Judgement(examples, self.head(self.inputs(examples)).cpu(), self.objective)
+
+
+class BackboneTask(RewardTask[Batch]):
+    passes: PassRunner
+
+    def __init__(self, data: Data, head: Head, objective: Objective, backbone: Backbone, passes: PassRunner) -> None:
+        super().__init__(data, head, objective)
+        self.model["backbone"] = self.backbone = backbone
+        pad_to, self.passes = backbone.spec.pad_to, passes
+        self.costs = data.train.column("text_count") * pad_to if pad_to else data.train.column("cost")
+
+    def inputs(self, examples: Examples) -> Batch:
+        return self.backbone.collate(examples.texts(), examples.reads())
+
+    def outputs(self, inputs: Batch) -> Tensor:
+        return self.head(self.backbone(inputs))
+
+    def judge(self, examples: Examples, title: str) -> Judgement:
+        outputs = outputs_in_order(
+            examples, lambda part: self.outputs(self.inputs(part)), self.backbone.packed, self.passes, title
+        )
+        return Judgement(examples, outputs, self.objective)

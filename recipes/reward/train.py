@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,56 +17,48 @@ from launcher.run_folder import REPORT
 from launcher.runtime.world import World
 from launcher.training.loop import train
 from launcher.training.run import Run, show_settings
-from recipes.common.data.accounts import write_skipped
+from recipes.common import format_1
 from recipes.common.model import memory
-from recipes.common.model.backbone import Backbone, training_backbone
+from recipes.common.model.backbone import training_backbone
 from recipes.common.model.base_model import BaseModel
 from recipes.common.model.loading import BackboneSpec
-from recipes.common.model.saved import SavedModel, save_backbone, starting_point
+from recipes.common.model.saved import SavedModel, save_backbone
+from recipes.common.opening import open_model, open_run
+from recipes.reward.data.account import show_checks
 from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.load import Data, load_data, show_checks
+from recipes.reward.data.load import Data, load_data, shared_prompts
 from recipes.reward.data.records import Kind
 from recipes.reward.evaluation.report import write_report
-from recipes.reward.linear.features import FeatureCache, candidate_layers
+from recipes.reward.linear.features import candidate_layers
 from recipes.reward.linear.selection import LinearHead, cached_features, choose_head
 from recipes.reward.losses import Objective
-from recipes.reward.model import HEAD
+from recipes.reward.network import HEAD, RewardRecord
 from recipes.reward.settings import RewardSettings
-from recipes.reward.task import Head, RewardTask
+from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask
 
 DEFAULT_MAX_LENGTH = 4096
 
 
 def train_reward_model(settings: RewardSettings, world: World) -> None:
     settings = settings.resolved()
-    base, encoder, earlier = starting_point(settings, "reward", settings.model.tuning)
+    opening = open_model(settings, world, RewardRecord, settings.model.tuning, DEFAULT_MAX_LENGTH)
+    base, earlier = opening.spec.base, opening.earlier
     layers = _layers_to_try(settings, base, earlier)
-    spec = BackboneSpec(
-        base,
-        world.precision,
-        settings.model.tuning,
-        settings.model.quantization,
-        settings.lora,
-        layers=max(layers),
-        vocabulary=len(encoder.tokenizer),
-    )
-    max_length = base.max_length(settings.data.max_length, DEFAULT_MAX_LENGTH)
-    rows = RowEncoder(encoder, max_length, max(spec.vocabulary, base.text_config.vocab_size), settings.data.truncation)
+    spec = replace(opening.spec, layers=max(layers))
+    limits = opening.max_length, settings.data.truncation, max(spec.vocabulary, base.text_config.vocab_size)
+    rows = RowEncoder(opening.encoder, limits[0], limits[2], limits[1])
     data = load_data(settings, rows)
     objective = Objective.for_data(data.train, settings.loss, world.device)
     if settings.dry_run:
         _dry_run(settings, world, spec, layers, data, rows)
         return
 
-    caches = (FeatureCache(whole, spec, settings.cache_dir, world) for whole in data.files.values())
-    if spec.tuning != "frozen" or any(len(cache.missing(layers)) for cache in caches):
-        memory.check_fits(spec, world.plan, settings.train.optimizer)  # before --overwrite deletes anything
-    inputs = {"base model's weights": base.fingerprint}
-    inputs |= {f"{split} data": whole.arrays.key for split, whole in data.files.items()}
-    with Run(settings, world, inputs, data.counts()) as run:
-        if world.is_main:
-            write_skipped(run.folder, [row for whole in data.files.values() for row in whole.skipped()])
-        task, linear, start_metrics = _build_task(settings, run, spec, layers, data, objective, earlier, max_length)
+    former_inputs = partial(
+        format_1.feedback_inputs, data.sources, settings.data, rows.encoder, limits, data.train.attributes
+    )
+    skipped = [row for whole in data.files.values() for row in whole.skipped()]
+    with open_run(settings, world, opening, data.sources, data.counts(), skipped, former_inputs) as run:
+        task, linear, start_metrics = _build_task(settings, run, spec, layers, data, objective, earlier)
         if settings.train.solver == "fit":
             assert linear
             metrics = _log_fit(run, task, linear)
@@ -77,10 +70,10 @@ def train_reward_model(settings: RewardSettings, world: World) -> None:
         _conclude(run, task, rows, metrics, details)
 
 
-def _layers_to_try(settings: RewardSettings, base: BaseModel, earlier: SavedModel | None) -> list[int]:
+def _layers_to_try(settings: RewardSettings, base: BaseModel, earlier: SavedModel[RewardRecord] | None) -> list[int]:
     layer = settings.model.layer
     if earlier:
-        was = earlier.facts["backbone"]["layers"]
+        was = earlier.record.backbone.layers or base.layers
         if layer not in ("auto", was) and (layer, was) != ("last", base.layers):
             raise UserError(f"{settings.model.init_from} reads layer {was}. Drop --model.layer.")
         return [was]
@@ -95,7 +88,7 @@ def _layers_to_try(settings: RewardSettings, base: BaseModel, earlier: SavedMode
 def _dry_run(
     settings: RewardSettings, world: World, spec: BackboneSpec, layers: list[int], data: Data, rows: RowEncoder
 ) -> None:
-    show_checks(data, rows.encoder)
+    show_checks(data.files["train"], shared_prompts(data.train, data.validation), rows.encoder)
     show_settings(settings, world)
     memory.show_estimate(spec, world.plan, settings.train, int(data.train.column("cost").max()))
     if spec.tuning == "frozen":
@@ -112,32 +105,30 @@ def _build_task(
     layers: list[int],
     data: Data,
     objective: Objective,
-    earlier: SavedModel | None,
-    max_length: int,
-) -> tuple[RewardTask, LinearHead | None, dict[str, float]]:
+    earlier: SavedModel[RewardRecord] | None,
+) -> tuple[RewardTask[Any], LinearHead | None, dict[str, float]]:
     """The task, what was learned from frozen features if they were used, and the start's validation metrics."""
     world, device, frozen = run.world, run.world.device, spec.tuning == "frozen"
     fit = not earlier and (settings.train.solver == "fit" or settings.model.head_init == "fit")
-    linear, features, start_metrics = None, {}, {}
+    linear, features = None, {}
     if frozen or fit:
-        caches = cached_features(data, spec, layers, settings, run, max_length)
+        caches = cached_features(data, spec, layers, settings, run)
         linear = world.from_main(partial(choose_head, caches["train"], data, layers, objective, settings, fit))
         features = {cache.examples.arrays.key: cache.read(linear.layer) for cache in caches.values()}
-    source: Backbone | dict[str, Tensor] = features
-    if not frozen:
-        source = training_backbone(spec, settings, world, max_length, earlier.weights() if earlier else None)
-    scale_H = linear.scale_H if linear else torch.ones(source.width)  # type: ignore[union-attr]
-    scale = objective.spreads_A[:, None] * scale_H.to(device)
+    if earlier and earlier.details.attributes != data.train.attributes:
+        raise UserError(f"{settings.model.init_from} has the attributes {earlier.details.attributes}. Use the same.")
+    scale = objective.spreads_A[:, None] * (linear.scale_H if linear else torch.ones(spec.base.width)).to(device)
     weight = earlier.tensors(HEAD)["weight"] if earlier else linear.weight_AH if linear else None
-    if earlier and earlier.facts["attributes"] != data.train.attributes:
-        raise UserError(f"{settings.model.init_from} has the attributes {earlier.facts['attributes']}. Use the same.")
     head = Head(torch.zeros_like(scale) if weight is None else weight.to(device), scale)
-    if fit and not frozen:  # a new adapter changes nothing yet, so the frozen features give the start's figures
-        start_metrics = RewardTask(data, head, objective, world, features).evaluate()
-    return RewardTask(data, head, objective, world, source), linear, start_metrics
+    if frozen:
+        return FeatureTask(data, head, objective, features), linear, {}
+    # A new adapter changes nothing yet, so the frozen features give the start's figures.
+    start_metrics = FeatureTask(data, head, objective, features).evaluate() if fit else {}
+    backbone, passes = training_backbone(spec, settings, world, earlier.weights() if earlier else None)
+    return BackboneTask(data, head, objective, backbone, passes), linear, start_metrics
 
 
-def _log_fit(run: Run, task: RewardTask, linear: LinearHead) -> dict[str, float]:
+def _log_fit(run: Run, task: RewardTask[Any], linear: LinearHead) -> dict[str, float]:
     assert linear.chosen
     for step, (layer, point) in enumerate(linear.path, 1):
         run.log(step, {"fit/layer": layer, "fit/l2": point.l2, "fit/cv_loss": point.loss})
@@ -147,40 +138,35 @@ def _log_fit(run: Run, task: RewardTask, linear: LinearHead) -> dict[str, float]
     return metrics | {"fit/layer": linear.layer, "fit/l2": linear.chosen.l2}
 
 
-def _reward_statistics(task: RewardTask) -> dict[str, float]:
+def _reward_statistics(task: RewardTask[Any]) -> tuple[float, float]:
     """Of the final model on the training rows; a live backbone gets an evenly spaced tenth of them."""
     examples = task.data.train
-    if isinstance(task.source, Backbone):
+    if isinstance(task, BackboneTask):
         count = min(len(examples), max(16, len(examples) // 10), 1024)
         examples = examples[np.linspace(0, len(examples) - 1, count).astype(int)]
     rewards = task.judge(examples, "Measuring rewards").rewards
-    return {"reward_mean": float(rewards.mean()), "reward_std": float(rewards.std()) or 1.0}
+    return float(rewards.mean()), float(rewards.std()) or 1.0
 
 
 def _write_model(
-    task: RewardTask,
+    task: RewardTask[Any],
     spec: BackboneSpec,
     rows: RowEncoder,
-    statistics: dict[str, float],
+    statistics: tuple[float, float],
     folder: Path,
     trained: dict[str, Tensor],
 ) -> None:
     save_file({"weight": task.head.matrix().detach().cpu().contiguous()}, folder / HEAD)
-    facts = {
-        "recipe": "reward",
-        "max_length": rows.max_length,
-        "truncation": rows.truncation,
-        "attributes": task.data.train.attributes,
-        "attribute_weights": task.objective.weights_A.tolist(),
-        "attribute_spreads": task.objective.spreads_A.tolist(),
-        "steps": bool((task.data.train.column("kind") == Kind.STEPS).all()),
-    }
+    train, objective = task.data.train, task.objective
+    outputs = train.attributes, objective.weights_A.tolist(), objective.spreads_A.tolist()
+    steps = bool((train.column("kind") == Kind.STEPS).all())
+    details = RewardRecord(rows.max_length, rows.truncation, *outputs, steps, *statistics)
     weights = {name.removeprefix("backbone.model."): value for name, value in trained.items() if name != "head.weight"}
-    save_backbone(folder, spec, rows.encoder, weights, facts | statistics)
+    save_backbone(folder, spec, rows.encoder, weights, details)
 
 
 def _conclude(
-    run: Run, task: RewardTask, rows: RowEncoder, metrics: dict[str, float], details: dict[str, dict]
+    run: Run, task: RewardTask[Any], rows: RowEncoder, metrics: dict[str, float], details: dict[str, dict]
 ) -> None:
     data, judgement = task.data, None
     if len(data.validation):
@@ -191,7 +177,7 @@ def _conclude(
         judgement = task.judge(data.test, "Testing")
         metrics = metrics | judgement.metrics("test/")
     if run.world.is_main:
-        write_report(run.folder / REPORT, run.folder.name, metrics, judgement, rows.encoder, run.history())
+        write_report(run.folder / REPORT, run.home.name, metrics, judgement, rows.encoder, run.history())
     run.finish(metrics, **details)
     if judgement and (verdict := judgement.length_verdict()):
         console.say(verdict)

@@ -14,13 +14,14 @@ from trl import RewardConfig, RewardTrainer
 
 from launcher.launch.plan import Plan
 from launcher.run_folder import read_summary
-from launcher.runtime.world import World
+from launcher.runtime.world import join
 from launcher.settings.parse import parse
 from recipes.common.model.saved import SavedModel
 from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.load import load_data
 from recipes.reward.evaluation.metrics import wilson_interval
 from recipes.reward.linear.features import FeatureCache
+from recipes.reward.network import RewardRecord
 from recipes.reward.settings import RewardSettings
 
 
@@ -63,11 +64,11 @@ if __name__ == "__main__":
     run = parser.parse_args().run
     settings, saved = (
         parse(RewardSettings, ["--settings", str(run / "settings.yaml")], ""),
-        SavedModel.of(run, "reward"),
+        SavedModel.of(run, RewardRecord),
     )
     spec, encoder = saved.spec(saved.base(settings.cache_dir)), saved.encoder()
-    data = load_data(settings, RowEncoder(encoder, saved.facts["max_length"], spec.base.config.vocab_size))
-    world, count, metrics = World(Plan(), spec.precision), len(data.validation), (read_summary(run) or {})["metrics"]
+    data = load_data(settings, RowEncoder(encoder, saved.details.max_length, spec.base.config.vocab_size))
+    world, count, metrics = join(Plan(), settings), len(data.validation), (read_summary(run) or {})["metrics"]
 
     def features(layer: int) -> list[np.ndarray]:
         caches = (FeatureCache(examples, spec, settings.cache_dir, world) for examples in data.files.values())

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 from harness import Bench, parser
 
-from launcher.runtime.world import World
+from launcher.runtime.world import join
 from recipes.reward import RewardModel
 from recipes.reward.data.texts import single_text
 from recipes.reward.settings import ScoringSettings
@@ -43,7 +43,8 @@ def best_of_eight(bench: Bench, run: Path, model: RewardModel, words: list[str],
 
 def server(bench: Bench, run: Path, words: list[str], count: int) -> None:
     texts = [" ".join(words[100 * n : 100 * n + 20 + n % 40]) for n in range(count)]
-    model = RewardModel.for_command(ScoringSettings(run=str(run)), World(bench.plan, bench.precision))
+    settings = ScoringSettings(run=str(run))
+    model = RewardModel.for_command(settings, join(bench.plan, settings))
     started = time.perf_counter()
     expected = model.score_texts(texts)  # what `score` runs, without its start-up
     offline = time.perf_counter() - started

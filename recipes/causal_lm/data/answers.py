@@ -35,7 +35,7 @@ class AnswerFinder:
         ]
         text = self.encoder.render(chat)
         (ids,) = self.encoder.tokenize([text])
-        stops = np.append(np.flatnonzero(np.isin(ids, self.closing_ids)) + 1, len(ids) + 1)
+        stops = np.r_[np.flatnonzero(np.isin(ids, self.closing_ids)) + 1, len(ids) + 1]
         is_target = np.zeros(len(ids), bool)
         for start in self._starts(chat, turns, text, ids):
             is_target[max(start, 1) : stops[np.searchsorted(stops, start, "right")]] = True

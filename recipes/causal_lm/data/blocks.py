@@ -9,7 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from recipes.common.data.arrays import Arrays, offsets, ranges
+from recipes.causal_lm.data.corpus import Corpus
+from recipes.common.data.arrays import offsets, ranges
 from recipes.common.settings import Truncation
 from recipes.common.text.encoder import Encoder
 
@@ -33,7 +34,7 @@ def count_flags(flags: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.
 
 @dataclass(frozen=True)
 class Blocks:
-    corpus: Arrays
+    corpus: Corpus
     document: np.ndarray
     start: np.ndarray
     first: np.ndarray
@@ -71,7 +72,7 @@ class Blocks:
         return int(self.corpus["bytes"][whole].sum()) + decoded
 
 
-def kept_ranges(corpus: Arrays, length: int, truncation: Truncation) -> tuple[np.ndarray, np.ndarray]:
+def kept_ranges(corpus: Corpus, length: int, truncation: Truncation) -> tuple[np.ndarray, np.ndarray]:
     """For each document, the tokens that may be targets once it is truncated."""
     bounds = offsets(corpus["length"])
     first, stop = bounds[:-1] + 1, bounds[1:]
@@ -82,7 +83,7 @@ def kept_ranges(corpus: Arrays, length: int, truncation: Truncation) -> tuple[np
     return first, stop
 
 
-def make_blocks(corpus: Arrays, first: np.ndarray, stop: np.ndarray, length: int, overlap: int = 0) -> Blocks:
+def make_blocks(corpus: Corpus, first: np.ndarray, stop: np.ndarray, length: int, overlap: int = 0) -> Blocks:
     """Blocks of at most `length` inputs over each document's first:stop, which may be empty."""
     stride, sizes = length - overlap, np.maximum(stop - first, 0)
     counts = np.where(sizes > 0, 1 + -(-np.maximum(sizes - length, 0) // stride), 0)
@@ -93,7 +94,7 @@ def make_blocks(corpus: Arrays, first: np.ndarray, stop: np.ndarray, length: int
     return blocks[blocks.targets > 0]
 
 
-def last_stretch(corpus: Arrays, first: np.ndarray, stop: np.ndarray, fraction: float) -> np.ndarray:
+def last_stretch(corpus: Corpus, first: np.ndarray, stop: np.ndarray, fraction: float) -> np.ndarray:
     """Per document, where the held-out end of the corpus begins. A conversation is never divided."""
     before = offsets(stop - first)
     boundary = min(max(round(before[-1] * (1 - fraction)), 1), before[-1] - 1)

@@ -6,6 +6,7 @@ there so that the text's first token can be predicted too.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +21,32 @@ from recipes.causal_lm.data.chunks import Chunk, chunks, tokenize_chunks
 from recipes.causal_lm.data.documents import Conversation, Document, DocumentReader, pieces_of
 from recipes.causal_lm.settings import DocumentSettings
 from recipes.common.data.arrays import Arrays, ArrayWriter, cached_arrays
-from recipes.common.data.rows import BrokenRow, Row, as_text
-from recipes.common.data.sources import Source
+from recipes.common.data.rows import BrokenRow, Row, SkippedRow, as_text
+from recipes.common.data.sources import Source, unusual_encodings
 from recipes.common.text.encoder import Encoder
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 BATCH_CHARACTERS = 2**21
-COLUMNS: dict[str, DTypeLike] = {
-    "tokens": np.int32,
-    "is_target": np.bool_,
-    **dict.fromkeys(("length", "targets", "bytes"), np.int64),  # per document
-    **dict.fromkeys(("source", "line"), np.int32),
-    "is_chat": np.bool_,
-}
+COLUMNS: frozendict[str, DTypeLike] = frozendict(
+    {
+        "tokens": np.int32,
+        "is_target": np.bool_,
+        **dict.fromkeys(("length", "targets", "bytes"), np.int64),  # per document
+        **dict.fromkeys(("source", "line"), np.int32),
+        "is_chat": np.bool_,
+    }
+)
+
+
+@dataclass(frozen=True)
+class CorpusFacts:
+    names: list[str]
+    skipped: list[SkippedRow]
+    unused_columns: list[str]
+    encodings: dict[str, str]
+
+
+type Corpus = Arrays[CorpusFacts]
 
 
 def start_id(encoder: Encoder) -> int:
@@ -42,17 +56,17 @@ def start_id(encoder: Encoder) -> int:
 
 def prepare_corpus(
     sources: Sequence[Source] | str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path
-) -> Arrays:
+) -> Corpus:
     """A string is the text itself."""
     if isinstance(sources, str):
         content: Any = sources
         description = "--data.text"
     else:
-        content, description = [(s.name, s.fingerprint()) for s in sources], ", ".join(s.name for s in sources[:3])
+        content, description = [(s.name, s.fingerprint) for s in sources], ", ".join(s.name for s in sources[:3])
     reading = {name: getattr(settings, name) for name in DocumentSettings.model_fields}
     key = digest("causal_lm", CACHE_VERSION, content, reading, encoder.fingerprint)
     return cached_arrays(
-        cache_dir, key, description, COLUMNS, lambda out: _Builder(settings, encoder, out).build(sources)
+        cache_dir, key, description, COLUMNS, CorpusFacts, lambda out: _Builder(settings, encoder, out).build(sources)
     )
 
 
@@ -65,7 +79,7 @@ class _Builder:
         self.waiting: list[tuple[Chunk, Row | None]] = []
         self.waiting_characters = self.open_length = self.open_bytes = 0
 
-    def build(self, sources: Sequence[Source] | str) -> dict[str, Any]:
+    def build(self, sources: Sequence[Source] | str) -> CorpusFacts:
         documents: Iterator[Document]
         if isinstance(sources, str):
             documents = iter([Document(Row("--data.text", 1), pieces_of(sources))])
@@ -84,8 +98,8 @@ class _Builder:
         if not self.writer.lengths["length"]:
             name = "--data.text" if isinstance(sources, str) else sources[0].name
             raise UserError(f"{name} is empty: it holds no text, or no answer, to learn from. Name another.")
-        unused = sorted(self.reader.unused_columns)
-        return {"names": list(self.names), "skipped": self.reader.skipped.rows, "unused_columns": unused}
+        encodings = {} if isinstance(sources, str) else unusual_encodings(sources, self.settings.encoding)
+        return CorpusFacts(list(self.names), self.reader.skipped.rows, sorted(self.reader.unused_columns), encodings)
 
     def _add_text(self, pieces: Iterable[str], origin: Row) -> None:
         parts = chunks((as_text(piece, "text") for piece in pieces), self.encoder)
@@ -109,7 +123,7 @@ class _Builder:
         start, end, before = start_id(self.encoder), self.encoder.end_id, self.writer.lengths["tokens"]
         for (chunk, closes), ids in zip(waiting, tokenize_chunks([c for c, _ in waiting], self.encoder), strict=True):
             if closes and ids[-1] != end:
-                ids = np.append(ids, end)
+                ids = np.append(ids, np.int32(end))
             if not self.open_length:
                 self.writer.append(tokens=start, is_target=False)
                 ids = ids[1:] if len(ids) > 1 and ids[0] == start else ids

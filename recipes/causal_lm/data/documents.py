@@ -10,7 +10,6 @@ from recipes.causal_lm.settings import DocumentSettings
 from recipes.common.data.columns import CONVERSATION_ROLES, ColumnNames, cells_by_role, with_columns
 from recipes.common.data.rows import BrokenRow, Row, Skipped, as_text
 from recipes.common.data.sources import ROW_SUFFIXES, File, Source
-from recipes.common.data.text_files import open_text
 from recipes.common.text.messages import (
     Chat,
     answer_of,
@@ -59,7 +58,7 @@ def _numbered_pieces(file: IO[str], unit: str) -> Iterator[tuple[int, str]]:
 
 
 def _file_pieces(source: File, settings: DocumentSettings) -> Iterator[tuple[int, str]]:
-    with open_text(source.path, settings.encoding) as file:
+    with source.open(settings.encoding) as file:
         whole = ((1, piece) for piece in iter(lambda: file.read(PIECE_CHARACTERS), ""))
         for line, piece in whole if settings.document == "file" else _numbered_pieces(file, settings.document):
             if "\0" in piece or (line == 1 and piece.startswith(("%PDF-", "{\\rtf"))):

@@ -10,11 +10,11 @@ import numpy as np
 from launcher import console
 from launcher.errors import UserError
 from recipes.causal_lm.data.blocks import Blocks, kept_ranges, last_stretch, make_blocks
-from recipes.causal_lm.data.corpus import prepare_corpus
+from recipes.causal_lm.data.corpus import Corpus, prepare_corpus
 from recipes.causal_lm.data.documents import TEXT_SUFFIXES
 from recipes.causal_lm.settings import CausalSettings, DocumentSettings
-from recipes.common.data.accounts import quoted, show_skipped
-from recipes.common.data.arrays import Arrays, offsets
+from recipes.common.data.accounts import quoted, show_encodings, show_skipped
+from recipes.common.data.arrays import offsets
 from recipes.common.data.sources import Source, find_sources
 from recipes.common.text.encoder import Encoder
 
@@ -27,6 +27,7 @@ class Data:
     validation: Blocks
     test: Blocks
     counts: dict[str, Any]
+    sources: dict[str, list[Source] | str]
 
 
 def find_text(names: Sequence[str], split: str) -> list[Source]:
@@ -35,18 +36,19 @@ def find_text(names: Sequence[str], split: str) -> list[Source]:
 
 def read_corpus(
     sources: list[Source] | str, split: str, settings: DocumentSettings, encoder: Encoder, cache_dir: Path
-) -> Arrays:
+) -> Corpus:
     corpus = prepare_corpus(sources, settings, encoder, cache_dir)
     console.say(
         f"{split.capitalize()}: {len(corpus['length']):,} document(s), {corpus['targets'].sum():,} target tokens."
     )
-    if unused := corpus.facts["unused_columns"]:
+    if unused := corpus.facts.unused_columns:
         console.say(f"  columns not used: {', '.join(unused)}")
-    show_skipped(corpus.facts["skipped"])
+    show_encodings(corpus.facts.encodings)
+    show_skipped(corpus.facts.skipped)
     return corpus
 
 
-def whole_blocks(corpus: Arrays, length: int, overlap: int) -> Blocks:
+def whole_blocks(corpus: Corpus, length: int, overlap: int) -> Blocks:
     """Text that is measured is never truncated."""
     return make_blocks(corpus, *kept_ranges(corpus, length, "none"), length, overlap)
 
@@ -67,18 +69,16 @@ def load_data(settings: CausalSettings, encoder: Encoder, length: int) -> Data:
     if fraction and not len(held):
         raise UserError("There is too little text to hold any out. Drop --data.validation, or name a file.")
     others = {"validation": data.validation * (fraction is None), "test": data.test}
+    found = {split: find_text(given, split) for split, given in others.items() if given}
     measured = {
-        split: whole_blocks(
-            read_corpus(find_text(given, split), split, data, encoder, settings.cache_dir), length, data.overlap
-        )
-        for split, given in others.items()
-        if given
+        split: whole_blocks(read_corpus(files, split, data, encoder, settings.cache_dir), length, data.overlap)
+        for split, files in found.items()
     }
     read = int(corpus["length"].sum() - (~corpus["is_chat"]).sum())
     targets, used, held_out = (int(counts.sum()) for counts in (corpus["targets"], train.targets, held.targets))
     counts = {
         "documents": len(corpus["length"]),
-        "rows_skipped": len(corpus.facts["skipped"]),
+        "rows_skipped": len(corpus.facts.skipped),
         "tokens_read": read,
         "tokens_used": used,
         "tokens_held_out": held_out,
@@ -88,10 +88,12 @@ def load_data(settings: CausalSettings, encoder: Encoder, length: int) -> Data:
         "block_length": length,
         "first_cut": _first_cut(corpus, first, stop, encoder),
     }
-    return Data(train, measured.get("validation", held), measured.get("test", train[:0]), counts)
+    return Data(
+        train, measured.get("validation", held), measured.get("test", train[:0]), counts, {"train": sources, **found}
+    )
 
 
-def _first_cut(corpus: Arrays, first: np.ndarray, stop: np.ndarray, encoder: Encoder) -> str | None:
+def _first_cut(corpus: Corpus, first: np.ndarray, stop: np.ndarray, encoder: Encoder) -> str | None:
     bounds = offsets(corpus["length"])
     cut = np.flatnonzero((first > bounds[:-1] + 1) | (stop < bounds[1:]))
     if not len(cut):
@@ -102,7 +104,7 @@ def _first_cut(corpus: Arrays, first: np.ndarray, stop: np.ndarray, encoder: Enc
     before, after = (
         encoder.decode(corpus["tokens"][a:b]) for a, b in ((max(low, at - 12), at), (at, min(high, at + 12)))
     )
-    where = f"{corpus.facts['names'][corpus['source'][document]]}, line {corpus['line'][document]}"
+    where = f"{corpus.facts.names[corpus['source'][document]]}, line {corpus['line'][document]}"
     return f"{where}, after token {at - low:,}: between {quoted(before)} and {quoted(after)}"
 
 

@@ -1,20 +1,23 @@
 """Prepared data in the cache: flat arrays that are written once, streaming, and then memory-mapped."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+from pydantic import TypeAdapter
 
 from launcher import cache, console
-from launcher.storage import atomic, remove
+from launcher.storage import atomic, digest, file_digest, remove
+
+CHECKSUM = "checksum"
 
 
 class ArrayWriter:
-    def __init__(self, folder: Path, dtypes: dict[str, DTypeLike], stack: ExitStack) -> None:
+    def __init__(self, folder: Path, dtypes: Mapping[str, DTypeLike], stack: ExitStack) -> None:
         self.dtypes = {name: np.dtype(dtype) for name, dtype in dtypes.items()}
         self.files: dict[str, IO[bytes]] = {name: stack.enter_context((folder / name).open("wb")) for name in dtypes}
         self.lengths = dict.fromkeys(dtypes, 0)
@@ -26,10 +29,15 @@ class ArrayWriter:
             self.lengths[name] += array.size
 
 
-class Arrays:
-    def __init__(self, folder: Path) -> None:
+class Arrays[Facts]:
+    """Opening an entry that is damaged raises OSError or ValueError."""
+
+    def __init__(self, folder: Path, facts_type: type[Facts]) -> None:
+        cache.keep_while_alive(folder, self)
+        if (folder / CHECKSUM).read_text() != _checksum(folder):
+            raise ValueError("the checksum differs")
         content = json.loads((folder / cache.ABOUT).read_text())
-        self.key, self.facts = folder.name, content["facts"]
+        self.key, self.facts = folder.name, TypeAdapter(facts_type).validate_python(content["facts"])
         self.columns = {
             name: np.asarray(np.memmap(folder / name, dtype, "r", shape=length)) if length else np.empty(0, dtype)
             for name, (dtype, length) in content["arrays"].items()
@@ -37,6 +45,10 @@ class Arrays:
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.columns[name]
+
+
+def _checksum(folder: Path) -> str:
+    return digest([file_digest(path) for path in sorted(folder.iterdir()) if path.name != CHECKSUM])
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
@@ -49,26 +61,29 @@ def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     return np.arange(ends[-1]) + np.repeat(starts - ends[:-1], stops - starts)
 
 
-def cached_arrays(
+def cached_arrays[Facts](
     cache_dir: Path,
     key: str,
     description: str,
-    dtypes: dict[str, DTypeLike],
-    build: Callable[[ArrayWriter], dict[str, Any]],
-) -> Arrays:
-    """`build` writes the arrays and returns facts about them. Of all the ranks on a machine, one runs it."""
+    dtypes: Mapping[str, DTypeLike],
+    facts_type: type[Facts],
+    build: Callable[[ArrayWriter], Facts],
+) -> Arrays[Facts]:
+    """`build` writes the arrays and returns a dataclass of facts about them. One rank on each machine runs it."""
     folder = cache_dir / "tokens" / key
     with cache.building(folder):
         if folder.exists():
             try:
-                return Arrays(folder)
+                return Arrays(folder, facts_type)
             except OSError, ValueError:
                 console.say(f"The cached tokens in {folder} are damaged; preparing them again.")
                 remove(folder)
-        with atomic(folder) as draft, ExitStack() as files:
+        with atomic(folder) as draft:
             draft.mkdir()
-            writer = ArrayWriter(draft, dtypes, files)
-            facts = build(writer)
+            with ExitStack() as files:
+                writer = ArrayWriter(draft, dtypes, files)
+                facts = TypeAdapter(facts_type).dump_python(build(writer))
             arrays = {name: (dtype.str, writer.lengths[name]) for name, dtype in writer.dtypes.items()}
             (draft / cache.ABOUT).write_text(json.dumps({"description": description, "arrays": arrays, "facts": facts}))
-        return Arrays(folder)
+            (draft / CHECKSUM).write_text(_checksum(draft))
+        return Arrays(folder, facts_type)

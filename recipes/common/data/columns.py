@@ -10,16 +10,18 @@ from recipes.common.data.rows import BrokenRow, Row, plain_name
 
 ROWS_TO_INSPECT = 200
 # Role to its usual names, the preferred one first.
-CONVERSATION_ROLES = {
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "context"),
-    "input": ("input", "context"),
-    "history": ("history",),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools",),
-    "messages": ("messages", "conversations", "conversation", "chat"),
-    "completion": ("completion", "response", "output", "answer"),
-    "text": ("text",),
-}
+CONVERSATION_ROLES = frozendict(
+    {
+        "prompt": ("prompt", "instruction", "question", "query", "problem", "context"),
+        "input": ("input", "context"),
+        "history": ("history",),
+        "system": ("system", "system_prompt"),
+        "tools": ("tools",),
+        "messages": ("messages", "conversations", "conversation", "chat"),
+        "completion": ("completion", "response", "output", "answer"),
+        "text": ("text",),
+    }
+)
 RIVAL_ROLES = (
     ({"verdict"}, {"label"}, {"first_wins", "second_wins", "tie"}, {"score"}),
     ({"scores"}, {"ranks"}, {"order"}),

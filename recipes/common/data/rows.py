@@ -43,15 +43,23 @@ class Row:
         return f"{self.source}, line {self.line}"
 
 
+@dataclass(frozen=True, order=True)
+class SkippedRow:
+    file: str
+    line: int
+    reason: str
+    detail: str
+
+
 @dataclass
 class Skipped:
     """Rows that are left out, each with its place and reason."""
 
     skip_broken: bool
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[SkippedRow] = field(default_factory=list)
 
     def add(self, row: Row, reason: str, detail: str = "") -> None:
-        self.rows.append({"file": row.source, "line": row.line, "reason": reason, "detail": detail})
+        self.rows.append(SkippedRow(row.source, row.line, reason, detail))
 
     def broken(self, row: Row, error: BrokenRow) -> None:
         if not self.skip_broken:

@@ -10,6 +10,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
+lazy import openpyxl
+
 from launcher.errors import UserError
 from recipes.common.data.json_rows import too_long
 from recipes.common.data.rows import Row, plain_name
@@ -105,8 +107,6 @@ def _cell(stored: Any, written: Any) -> Any:
 
 def xlsx_rows(path: Path, known: Known, limit: int) -> Iterator[Row]:
     """Every sheet that has a known column; the first sheet if none has."""
-    import openpyxl
-
     try:
         with (
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,

@@ -87,9 +87,6 @@ class Projection:
             self.weight().copy_(self.merged_weight())
         self.adapter = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return project([self], x.reshape(-1, x.shape[-1]))[0].view(*x.shape[:-1], -1)
-
 
 def adapter_weights(group: Sequence[Projection]) -> list[Tensor]:
     return [weight for projection in group for weight in projection.lora()]

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from launcher.errors import UserError
+from launcher.runtime.passes import PassRunner
 from launcher.runtime.world import World
 from launcher.training.sharding import shard
-from recipes.common.fused.fast_layers import speed_up
-from recipes.common.fused.projection import Projection
-from recipes.common.fused.reading import KEYWORD, Reading, enable_reading
+from recipes.common.fused.install import install
+from recipes.common.fused.reading import KEYWORD, Reading
 from recipes.common.model import memory
 from recipes.common.model.loading import BackboneSpec, copy_weights, load_model
 from recipes.common.packing import attention
@@ -40,14 +38,11 @@ class Backbone(nn.Module):
 
     def __init__(self, spec: BackboneSpec, device: torch.device, model: Any = None) -> None:
         super().__init__()
-        self.spec, self.device = spec, device
+        self.spec, self.device, self.packed = spec, device, spec.packed
         self.model: Any = model or load_model(spec, device)
-        self.projections = speed_up(self.decoder, list(self.layers) if spec.base.packs else [], spec.dtype)
-        if spec.base.packs:
-            enable_reading(self.layers)
-        self.stock_attention = self.model.config._attn_implementation
-        self.pad_to: int | None = None
-        self.set_layout(packed=True)
+        options = {"plain": spec.plain, "known": spec.base.packs, "packed": spec.packed}
+        self.projections = install(self.model, list(self.layers), spec.dtype, **options)
+        self.kernel = attention.gpu_kernel(spec.attention) if device.type == "cuda" else cpu_kernel
 
     @property
     def decoder(self) -> Any:
@@ -58,29 +53,14 @@ class Backbone(nn.Module):
         stacks = [module for module in self.decoder.modules() if isinstance(module, nn.ModuleList)]
         return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
 
-    @property
-    def width(self) -> int:
-        config = self.spec.base.text_config
-        return int(getattr(config, "word_embed_proj_dim", config.hidden_size))
-
-    def suits_two_lanes(self, world: World) -> bool:
-        """In a narrow model Python is the limit, and full tuning would keep its large gradients twice."""
-        has_cores = self.device.type == "cpu" and not world.plan.shard and torch.get_num_threads() % 2 == 0
-        return has_cores and self.packed and self.width >= LEAST_LANE_WIDTH and self.spec.tuning != "full"
+    def pass_runner(self, world: World | None, budget: int | None = None, *, chosen: bool = False) -> PassRunner:
+        """A budget that the user has `chosen` means one pass at a time. So does a process that is the user's own."""
+        # In a narrow model Python is the limit, and full tuning would keep its large gradients twice.
+        suits_lanes = self.packed and self.spec.base.width >= LEAST_LANE_WIDTH and self.spec.tuning != "full"
+        return PassRunner(self.device, world, budget, two_lanes=bool(world) and suits_lanes and not chosen)
 
     def train(self, mode: bool = True) -> Self:
         return self
-
-    def set_layout(self, *, packed: bool, kernel: str = "sdpa") -> None:
-        self.packed = packed and self.spec.base.packs
-        if kernel == "varlen" and (self.device.type != "cuda" or self.spec.precision == "fp32"):
-            raise UserError("--model.attention varlen needs a GPU and bf16 or fp16. Use --model.attention sdpa.")
-        self.kernel = attention.gpu_kernel(kernel) if self.device.type == "cuda" else cpu_kernel
-        if self.spec.base.packs:
-            from transformers import AttentionInterface
-
-            AttentionInterface.register(attention.NAME, attention.tree_attention)
-            self.model.set_attn_implementation(attention.NAME if self.packed else self.stock_attention)
 
     def collate(self, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Batch:
         """`reads` holds, for each text, the positions whose hidden states are wanted."""
@@ -90,7 +70,7 @@ class Backbone(nn.Module):
             arrays, paths = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}, tree.paths
             inputs = {"token_tree": TreeLayout(tree, self.device), "tree_kernel": self.kernel}
         else:
-            tokens, mask, paths = pad(texts, self.pad_to or max(map(len, texts)))
+            tokens, mask, paths = pad(texts, self.spec.pad_to or max(map(len, texts)))
             arrays, inputs = {"input_ids": tokens, "attention_mask": mask}, {}
         inputs |= {name: to_device(array.astype(np.int64), self.device) for name, array in arrays.items()}
         index = np.concatenate([path[positions] for path, positions in zip(paths, reads, strict=True)])
@@ -120,14 +100,9 @@ class Backbone(nn.Module):
             projection.merge()
 
     def for_generation(self) -> Any:
-        """The model, ready for `generate`. Token by token, expanding weights and adding adapters would dominate."""
-        self.set_layout(packed=False)
-        # On a GPU, memory was the reason for quantising.
-        if self.device.type == "cpu" or self.spec.quantization == "none":
+        """A padded model, for `generate`. Token by token, expanding weights and adding adapters would dominate."""
+        if self.device.type == "cpu" or self.spec.quantization == "none":  # on a GPU, memory was the reason to quantise
             self.merge_adapter()
-        head = self.model.get_output_embeddings()
-        if Projection.covers(head) and head.weight.dtype == self.spec.dtype:
-            head.forward = Projection(head, self.spec.dtype)
         return self.model
 
     def merged_state(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -148,10 +123,19 @@ class Backbone(nn.Module):
 
 
 def training_backbone(
-    spec: BackboneSpec, settings: TextRunSettings, world: World, max_length: int, start: dict[str, Tensor] | None = None
-) -> Backbone:
-    """A backbone on this rank, laid out, checkpointed and sharded as the settings say. `start` overrides weights."""
-    memory.set_token_budget(spec, world, settings.train)
+    spec: BackboneSpec,
+    settings: TextRunSettings,
+    world: World,
+    start: dict[str, Tensor] | None = None,
+    most: int | None = None,
+) -> tuple[Backbone, PassRunner]:
+    """A backbone on this rank, checkpointed and sharded as the settings say.
+
+    `start` overrides weights, and `most` limits the tokens of a pass.
+    """
+    if spec.attention == "varlen" and (world.device.type != "cuda" or spec.precision == "fp32"):
+        raise UserError("--model.attention varlen needs a GPU and bf16 or fp16. Use --model.attention sdpa.")
+    budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, most)]))
     torch.manual_seed(settings.seed)
     # Under sharding only the first rank reads the weights, into main memory.
     source = (torch.device("cpu") if world.is_main else None) if world.plan.shard else world.device
@@ -159,12 +143,8 @@ def training_backbone(
     if start and source:
         copy_weights(model, start)
     backbone = Backbone(spec, world.device, model)
-    backbone.set_layout(packed=settings.data.padding == "none", kernel=settings.model.attention)
-    backbone.pad_to = max_length if settings.data.padding == "max_length" else None
-    world.two_lanes = backbone.suits_two_lanes(world) and not settings.train.micro_batch_tokens
-    if settings.train.gradient_checkpointing and spec.tuning != "frozen":
-        for layer in backbone.layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    for layer in backbone.layers:
+        layer.recomputes = settings.train.gradient_checkpointing  # type: ignore[assignment]
     if world.plan.shard:
         shard(backbone, list(backbone.layers), world)
-    return backbone
+    return backbone, backbone.pass_runner(world, budget, chosen=bool(settings.train.micro_batch_tokens))

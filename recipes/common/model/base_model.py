@@ -1,15 +1,17 @@
 """Finding a base model, telling whether its weights changed, and whether it fits. Loads no weights."""
 
 import copy
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from transformers import AutoConfig
+lazy from transformers.utils import cached_file
+
 from launcher.errors import UserError, first_line
-from launcher.storage import digest, file_digest, write_json
+from launcher.storage import digest, file_digest
 
 # Architectures whose packed results the tests compare with plain ones. Others run as ordinary padded batches.
 PACKED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_neox", "opt"}
@@ -25,7 +27,7 @@ def hub_errors(name: str) -> Iterator[None]:
         text = f"{error} {error.__cause__!r}".lower()
         if "gatedrepo" in text or "gated repo" in text:
             fix = f"It is gated: accept its terms at https://huggingface.co/{name} and run `hf auth login`."
-        elif "trust_remote_code" in text:
+        elif "trust_remote_code" in text and "custom code" in text:
             fix = "It comes with its own code. If you trust that, pass --model.trust_remote_code."
         elif "connect" in text or "offline" in text:
             fix = "Check the name and the network, or download the model elsewhere and name its folder."
@@ -49,6 +51,11 @@ class BaseModel:
     @property
     def layers(self) -> int:
         return int(self.text_config.num_hidden_layers)
+
+    @property
+    def width(self) -> int:
+        config = self.text_config
+        return int(getattr(config, "word_embed_proj_dim", config.hidden_size))
 
     @property
     def packs(self) -> bool:
@@ -87,9 +94,6 @@ class BaseModel:
 
 
 def find_base_model(name: str, revision: str | None, cache_dir: Path, trust_remote_code: bool = False) -> BaseModel:
-    from transformers import AutoConfig
-    from transformers.utils import cached_file
-
     folder = Path(name)
     if (folder / "summary.json").is_file() and not (folder / "config.json").is_file():
         raise UserError(f"{name} is a run's folder. Export it first and name the export, or use --model.init_from.")
@@ -97,7 +101,9 @@ def find_base_model(name: str, revision: str | None, cache_dir: Path, trust_remo
         raise UserError(f"There is no model in {name}: it needs a config.json. Check the path.")
     with hub_errors(name):
         revision = None if folder.is_dir() else Path(cached_file(name, "config.json", revision=revision)).parent.name
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        # A config may name attention or expert kernels on the hub, which loading would fetch and run.
+        stock = {"attn_implementation": None, "experts_implementation": None}
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code, **stock)
     return BaseModel(name, revision, revision or _folder_fingerprint(folder, cache_dir), config, trust_remote_code)
 
 
@@ -105,7 +111,10 @@ def _folder_fingerprint(folder: Path, cache_dir: Path) -> str:
     """A hash of the content, remembered by size and change time, since large weights take a while to read."""
     files = sorted([folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
-    memo = cache_dir / "fingerprints" / f"{digest(stamps)}.json"
-    if not memo.is_file():
-        write_json(memo, digest([file_digest(path) for path in files]))
-    return str(json.loads(memo.read_text()))
+    memos, key = cache_dir / "fingerprints", digest(stamps)
+    for memo in memos.glob(f"{key}-*"):  # its name says it all, so it has no content to be damaged
+        return memo.name.removeprefix(f"{key}-")
+    fingerprint = digest([file_digest(path) for path in files])
+    memos.mkdir(parents=True, exist_ok=True)
+    (memos / f"{key}-{fingerprint}").touch()
+    return fingerprint

@@ -23,7 +23,6 @@ def stock_config(backbone: Backbone) -> Any:
     config = copy.deepcopy(backbone.model.config)
     if hasattr(config, "quantization_config"):
         del config.quantization_config
-    config._attn_implementation = None
     if not backbone.spec.base.trust_remote_code and hasattr(config, "auto_map"):
         del config.auto_map
     return config
@@ -38,7 +37,7 @@ def write_stock_model(
     trust_remote_code: bool,
 ) -> None:
     """`state_for` gets the empty model, and returns all of its weights."""
-    model = empty_model(auto_class, config, trust_remote_code=trust_remote_code)
+    model = empty_model(auto_class, config, attn_implementation="eager", trust_remote_code=trust_remote_code)
     model.load_state_dict(state_for(model), assign=True)
     model.tie_weights()
     model.save_pretrained(folder)

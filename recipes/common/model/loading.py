@@ -1,15 +1,16 @@
 """Loading a stock Hugging Face model onto one device: cut, quantised, with LoRA, or empty for sharding."""
 
-import sys
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
+lazy from peft import LoraConfig, inject_adapter_in_model
+lazy from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
+lazy from transformers.utils import logging
 
+from launcher import private_apis
 from launcher.errors import UserError, first_line, optional_import
 from launcher.runtime.world import DTYPES
 from launcher.settings.base import Precision
@@ -27,6 +28,14 @@ class BackboneSpec:
     layers: int | None = None  # keep only the first ones
     language_model: bool = False  # keep the output embedding
     vocabulary: int = 0  # grow the embedding table to this, for a tokenizer with ids beyond it
+    padded: bool = False  # ordinary batches instead of token trees
+    pad_to: int | None = None  # and of this length, rather than the longest text's
+    plain: bool = False  # the stock model throughout
+    attention: str = "sdpa"
+
+    @property
+    def packed(self) -> bool:
+        return self.base.packs and not (self.padded or self.plain)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,8 +47,6 @@ class BackboneSpec:
 
     @property
     def auto_class(self) -> Any:
-        from transformers import AutoModel, AutoModelForCausalLM
-
         return AutoModelForCausalLM if self.language_model else AutoModel
 
 
@@ -52,8 +59,6 @@ def empty_model(auto_class: Any, config: Any, **options: Any) -> Any:
 
 
 def _quantization_config(spec: BackboneSpec) -> Any:
-    from transformers import BitsAndBytesConfig
-
     optional_import("bitsandbytes", "bitsandbytes")
     if spec.quantization == "8bit":
         return BitsAndBytesConfig(load_in_8bit=True)
@@ -61,15 +66,15 @@ def _quantization_config(spec: BackboneSpec) -> Any:
 
 
 def load_pretrained(auto_class: Any, base: BaseModel, device: torch.device, **options: Any) -> Any:
-    from transformers.utils import logging
-
     logging.disable_progress_bar()
+    options.setdefault("config", base.cut_config(None))
     try:
         with hub_errors(base.name):
             model, report = auto_class.from_pretrained(
                 base.name,
                 revision=base.revision,
                 trust_remote_code=base.trust_remote_code,
+                use_kernels=False,  # they would be fetched from the hub
                 device_map={"": device},  # without it, quantised weights go to the first card
                 output_loading_info=True,
                 **options,
@@ -103,17 +108,7 @@ def copy_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
         model.get_parameter(name).copy_(value)
 
 
-def _without_idle_bitsandbytes() -> AbstractContextManager[Any]:
-    """peft imports it to look for quantised layers, which takes a second. If nothing else has, there are none."""
-    if "bitsandbytes" in sys.modules:
-        return nullcontext()
-    absent = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
-    return patch.dict(vars(sys.modules["peft.tuners.lora.model"]), absent)
-
-
 def _add_lora(model: Any, spec: BackboneSpec) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
-
     lora = spec.lora
     targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
     linear = {
@@ -129,7 +124,7 @@ def _add_lora(model: Any, spec: BackboneSpec) -> None:
     transposed = spec.base.config.model_type == "gpt2" and spec.quantization == "none"
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
     try:
-        with _without_idle_bitsandbytes():
+        with private_apis.peft_without_bitsandbytes():
             inject_adapter_in_model(config, model)
     except ValueError as error:
         raise UserError(f"Cannot add LoRA to {spec.base.name}: {first_line(error)} See --lora.targets.") from error

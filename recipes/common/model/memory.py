@@ -6,12 +6,11 @@ from launcher import console
 from launcher.errors import UserError
 from launcher.launch.gpus import USE_CPU
 from launcher.launch.plan import Plan
-from launcher.runtime.world import World
 from launcher.settings.base import TrainSettings
 from recipes.common.model.loading import BackboneSpec, empty_model
 
 CPU_PARAMETER_LIMIT = 1.1e9
-QUANTISED_BYTES = {"8bit": 1.0, "4bit": 0.5625}
+QUANTISED_BYTES = frozendict({"8bit": 1.0, "4bit": 0.5625})
 GIB = 2**30
 
 
@@ -67,8 +66,11 @@ def _activation_bytes_per_token(spec: BackboneSpec, checkpointing: bool) -> int:
     return 2 * layer + layers * hidden * spec.weight_dtype.itemsize if checkpointing else layers * layer
 
 
-def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, need: Needs) -> int:
+def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, most: int | None = None) -> int:
     """Enough tokens a pass to fill the device's matrix units, within half of the memory that is left."""
+    if most:
+        return min(token_budget(spec, plan, train), most)
+    need = check_fits(spec, plan, train.optimizer)
     if train.micro_batch_tokens:
         return train.micro_batch_tokens
     if not plan.gpus:
@@ -79,16 +81,11 @@ def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, need: Nee
     return int(min(max(spare / 2 / _activation_bytes_per_token(spec, train.gradient_checkpointing), 512), 16384))
 
 
-def set_token_budget(spec: BackboneSpec, world: World, train: TrainSettings) -> None:
-    need = check_fits(spec, world.plan, train.optimizer)
-    world.token_budget = min(world.gather([token_budget(spec, world.plan, train, need)]))
-
-
 def show_estimate(spec: BackboneSpec, plan: Plan, train: TrainSettings, dearest_example: int) -> None:
-    need = check_fits(spec, plan, train.optimizer)
-    tokens = max(token_budget(spec, plan, train, need), dearest_example)
+    need, budget = needs(spec, plan, train.optimizer), token_budget(spec, plan, train)
+    tokens = max(budget, dearest_example)
     if not plan.gpus and not train.micro_batch_tokens:
-        tokens = max(tokens, min(2 * dearest_example, 4 * token_budget(spec, plan, train, need)))  # two lanes
+        tokens = max(tokens, min(2 * dearest_example, 4 * budget))  # two lanes
     activations = tokens * _activation_bytes_per_token(spec, train.gradient_checkpointing)
     total = need.weights + need.training + activations
     console.say(

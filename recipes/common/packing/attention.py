@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from torch.nn.attention.varlen import varlen_attn
 
 from launcher.errors import UserError
 from recipes.common.packing.tree_layout import TreeLayout
@@ -72,8 +73,6 @@ def varlen_kernel(
     query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None
 ) -> Tensor:
     """All branches in one variable-length flash attention call."""
-    from torch.nn.attention.varlen import varlen_attn
-
     key, value = (_repeat_heads(tree.along_paths(states), query.shape[1]) for states in (key, value))
     query_offsets, key_offsets = tree.offsets
     longest = max(tree.query_lengths), max(tree.key_lengths)
@@ -116,7 +115,7 @@ def _compare_with_plain(
     key, value = tree.along_paths(key), tree.along_paths(value)
     lengths = (tree.query_lengths, tree.query_lengths, tree.key_lengths, tree.key_lengths)
     with torch.autocast(output.device.type, enabled=False):
-        for got, q, k, v in zip(*map(torch.split, (output, query, key, value), lengths, strict=False), strict=True):
+        for got, q, k, v in zip(*map(torch.split, (output, query, key, value), lengths, strict=True), strict=True):
             got, q, k, v = (states[:, 0].float() for states in (got[-256:], q[-256:], k, v))  # the first head
             scores = q @ k.T * (scale or q.shape[-1] ** -0.5) + tree.mask(len(q), len(k), window, output.dtype)
             expected = scores.softmax(-1) @ v

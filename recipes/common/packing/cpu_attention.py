@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher import private_apis
 from recipes.common.fused.projection import product_dtype
 from recipes.common.packing.tree_layout import TreeLayout
 
 FEW_QUERIES, MANY_QUERIES, MANY_KEYS = 64, 256, 1536
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_forward, _backward = private_apis.cpu_flash_attention()
 
 
 def _runs(tree: TreeLayout, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:

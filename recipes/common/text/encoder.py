@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+lazy from transformers import AutoTokenizer
 
 from launcher.errors import UserError, first_line
 from launcher.storage import digest
@@ -17,6 +18,7 @@ from recipes.common.data.rows import BrokenRow, as_text
 from recipes.common.model.base_model import BaseModel, hub_errors
 from recipes.common.packing.trees import common_length
 from recipes.common.settings import ModelSettings
+from recipes.common.text.clock import stop_clock
 from recipes.common.text.messages import Chat, Message, message
 
 # For tokenizers without a template. It is saved with the model, so exports format text the same way.
@@ -27,16 +29,17 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
-# LLaMA 3.2's template writes today's date, which would change every score overnight.
-FIXED_DATE = '{%- set date_string = "26 Jul 2024" %}'
 # A Unicode noncharacter. Text is tokenised in pieces around it, so a special token with it inside stays plain text.
 SEAM = "\ufdd0"
 PROBE = "\ufdd1"
 
 
-def load_tokenizer(base: BaseModel, settings: ModelSettings) -> Any:
-    from transformers import AutoTokenizer
+def common_prefix(*texts: str) -> str:
+    codes = [np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32) for text in texts]
+    return texts[0][: min(common_length(codes[0], other) for other in codes)]
 
+
+def load_tokenizer(base: BaseModel, settings: ModelSettings) -> Any:
     name, revision = (settings.tokenizer, None) if settings.tokenizer else (base.name, base.revision)
     with hub_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=base.trust_remote_code)
@@ -64,8 +67,10 @@ class Encoder:
         self.start_ids: list[int] = full[: full.index(bare[0])] if bare and bare[0] in full else []
         if not tokenizer.chat_template:
             tokenizer.chat_template = self.decode(self.start_ids) + PLAIN_TEMPLATE
-        if "strftime_now" in str(tokenizer.chat_template) and "date_string" in tokenizer.chat_template:
-            tokenizer.chat_template = FIXED_DATE + tokenizer.chat_template.removeprefix(FIXED_DATE)
+        given = tokenizer.chat_template  # one, or several by name
+        tokenizer.chat_template = (
+            stop_clock(given) if isinstance(given, str) else {n: stop_clock(given[n]) for n in given}
+        )
         self.special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         spellings = sorted({*self.special.values(), tokenizer.eos_token}, key=len, reverse=True)
         self.forgery = re.compile("|".join(map(re.escape, spellings)))
@@ -188,4 +193,4 @@ class Encoder:
     def content_start(self, chat: Chat, turn: int, text: str, ids: np.ndarray) -> int:
         """The first token of a turn's content, in the whole conversation's text and ids."""
         probe = self.render(Chat([*chat.messages[:turn], message(chat.messages[turn]["role"], PROBE)], chat.tools))
-        return common_length(self.tokenize([os.path.commonprefix([probe, text])])[0], ids)
+        return common_length(self.tokenize([common_prefix(probe, text)])[0], ids)

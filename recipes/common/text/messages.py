@@ -10,12 +10,14 @@ from typing import Any
 from recipes.common.data.rows import BrokenRow, as_list, as_text, excerpt
 
 Message = dict[str, Any]
-ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
-}
+ROLES = frozendict(
+    {
+        **dict.fromkeys(("user", "human", "prompter"), "user"),
+        **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
+        **dict.fromkeys(("system", "developer"), "system"),
+        **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    }
+)
 CALL_ID = "call00000"  # ShareGPT has no ids, and Mistral's templates insist on nine characters
 TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 TURN = re.compile(r"\n\n(Human|Assistant): ?")

@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 import torch
 from torch import Tensor
+lazy from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from launcher import console
 from launcher.errors import UserError
@@ -17,7 +18,8 @@ from recipes.common.settings import ExportSettings
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, message
 from recipes.reward.data.records import Steps, Text
-from recipes.reward.model import HeadOnBackbone, RewardModel
+from recipes.reward.model import RewardModel
+from recipes.reward.network import HeadOnBackbone, RewardRecord
 
 PAD_TOKEN = "<|reward_pad|>"
 CHECK_ROWS = (
@@ -31,10 +33,8 @@ CHECK_ROWS = (
 
 
 def export(settings: ExportSettings, world: World) -> None:
-    from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
-
     check_export_target(settings.folder)
-    saved = SavedModel.of(settings.run, "reward")
+    saved = SavedModel.of(settings.run, RewardRecord)
     model = RewardModel.load(
         settings.run, world.device, base=settings.base, cache_dir=settings.cache_dir, plan=world.plan
     )
@@ -60,13 +60,17 @@ def export(settings: ExportSettings, world: World) -> None:
 
     with atomic(settings.folder) as draft:
         write_stock_model(draft, auto_class, config, full_state, encoder, backbone.spec.base.trust_remote_code)
-        stock = auto_class.from_pretrained(draft, trust_remote_code=backbone.spec.base.trust_remote_code)
+        stock = auto_class.from_pretrained(
+            draft, use_kernels=False, trust_remote_code=backbone.spec.base.trust_remote_code
+        )
         drift = _drift(model, stock)
         card = jinja2.Template((Path(__file__).parent / "model_card.md.jinja").read_text())
-        (draft / "README.md").write_text(card.render(saved.facts, labels=labels, drift=drift), encoding="utf-8")
+        (draft / "README.md").write_text(
+            card.render(vars(saved.record) | vars(saved.details), labels=labels, drift=drift), encoding="utf-8"
+        )
     console.say(f"Exported to {settings.folder}, as {type(stock).__name__} in {settings.dtype}.")
     console.say(
-        f"Largest drift on sample rows: {drift:.2g}; the training rewards' spread is {saved.facts['reward_std']:.2g}."
+        f"Largest drift on sample rows: {drift:.2g}; the training rewards' spread is {saved.details.reward_std:.2g}."
     )
 
 

@@ -1,73 +1,25 @@
 """The `score` command: each row again, in order, with its scores."""
 
 import itertools
-import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, redirect_stdout
 from typing import IO, Any
 
 from torch import Tensor
 
 from launcher import console
 from launcher.runtime.world import World
-from launcher.storage import atomic, finite
-from recipes.common.data.columns import ColumnNames, cells_by_role, peek_columns
-from recipes.common.data.rows import BrokenRow, Row, Skipped
-from recipes.common.data.sources import Source, check_not_input, find_sources
-from recipes.reward.data import texts
+from recipes.common.data.accounts import show_encodings
+from recipes.common.data.rows import BrokenRow, Skipped
+from recipes.common.data.sources import check_not_input, find_sources, unusual_encodings
+from recipes.common.data.writers import check_writable, row_writer
 from recipes.reward.data.encoding import Encoded
-from recipes.reward.data.prepare import MAX_ROW_CHARACTERS, ROWS_PER_CHUNK
-from recipes.reward.data.records import Steps, Text
+from recipes.reward.data.prepare import ROWS_PER_CHUNK
+from recipes.reward.data.records import Steps
+from recipes.reward.data.unlabelled import Request, read_requests
 from recipes.reward.model import RewardModel
 from recipes.reward.settings import ScoreSettings
-
-
-@dataclass(frozen=True)
-class Request:
-    row: Row
-    texts: list[Text]
-    name_scores: Callable[[list[Any]], dict[str, Any]]  # from one value per text to the columns that hold them
-    problem: BrokenRow | None = None
-
-
-def _as_single(values: list[Any]) -> dict[str, Any]:
-    return {"score": values[0]}
-
-
-def _as_several(values: list[Any]) -> dict[str, Any]:
-    return {"scores": values}
-
-
-def _texts_of(cells: dict[str, Any], steps: bool) -> tuple[list[Text], Callable[[list[Any]], dict[str, Any]]]:
-    if {"chosen", "rejected"} <= set(cells) or {"chosen_input_ids", "rejected_input_ids"} <= set(cells):
-        found, _ = texts.sides(cells)
-        if len(found) > 2:
-            return found, _as_several
-        return found, lambda values: {"chosen_score": values[0], "rejected_score": values[1]}
-    if "answers" in cells:
-        return (texts.steps(cells), _as_single) if steps else (texts.list_of_answers(cells), _as_several)
-    if len(texts.answer_roles(cells)) > 1:
-        return texts.columns_of_answers(cells), _as_several
-    if texts.has_single_text(cells):
-        return texts.single_text(cells), _as_single
-    raise BrokenRow("it has no text, messages, completion, answers, or chosen and rejected; see --data.columns")
-
-
-def _requests(sources: Sequence[Source], settings: ScoreSettings, steps: bool) -> Iterator[Request]:
-    names = ColumnNames(texts.TEXT_ROLES, settings.data.columns, texts.ANSWER)
-    for source in sources:
-        columns, rows = peek_columns(source.rows(names.known, settings.data.encoding, MAX_ROW_CHARACTERS))
-        if len(sources) == 1 and columns:
-            names.check_renames_used(columns)
-        for row in rows:
-            try:
-                # Row by row, so that one file may mix layouts.
-                roles = names.match([name for name, value in row.values.items() if value is not None])
-                yield Request(row, *_texts_of(cells_by_role(row, roles), steps))
-            except BrokenRow as error:
-                yield Request(row, [], _as_single, error)
 
 
 def _added_columns(
@@ -87,7 +39,7 @@ def _added_columns(
     return added
 
 
-def _with_columns(values: dict[str, Any], added: dict[str, Any]) -> str:
+def _with_columns(values: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     """A column of the user's that has an added one's name is kept, as input_NAME."""
     row = dict(values)
     for name in added.keys() & values.keys():
@@ -95,7 +47,7 @@ def _with_columns(values: dict[str, Any], added: dict[str, Any]) -> str:
         while kept in row:
             kept = f"input_{kept}"
         row[kept] = row.pop(name)
-    return json.dumps(finite(row | added), ensure_ascii=False, default=str) + "\n"
+    return row | added
 
 
 def score(settings: ScoreSettings, world: World) -> None:
@@ -104,35 +56,46 @@ def score(settings: ScoreSettings, world: World) -> None:
         _score(settings, world, rows_out)
 
 
-def _score(settings: ScoreSettings, world: World, file: IO[str]) -> None:
-    sources = find_sources([settings.file])
+def _checked_rows(requests: Iterator[Request], model: RewardModel, skipped: Skipped) -> Iterator[dict[str, Any]]:
+    """Meets every fault that scoring would, so that none can come after hours of it."""
+    for chunk in itertools.batched(requests, ROWS_PER_CHUNK, strict=False):
+        for request, result in zip(chunk, _encoded(chunk, model), strict=True):
+            if isinstance(result, BrokenRow):
+                skipped.broken(request.row, result)
+            yield request.row.values
+
+
+def _encoded(chunk: Sequence[Request], model: RewardModel) -> list[list[Encoded] | BrokenRow]:
+    sound = iter(model.rows.encode([request.texts for request in chunk if not request.problem], together=False))
+    return [request.problem or next(sound) for request in chunk]
+
+
+def _score(settings: ScoreSettings, world: World, standard_output: IO[str]) -> None:
+    sources = find_sources([settings.file], None)
     check_not_input(sources, settings.output)
     model = RewardModel.for_command(settings, world)
     model.check_standardize(settings.standardize)
-    requests = itertools.islice(_requests(sources, settings, model.scores_steps), settings.data.max_rows)
-    skipped, written, truncated = Skipped(settings.data.skip_broken), 0, 0
-    with ExitStack() as stack, console.Bar("Scoring", None, "rows") as bar:
-        if settings.output and world.is_main:
-            draft = stack.enter_context(atomic(settings.output))
-            file = stack.enter_context(draft.open("w", encoding="utf-8", errors="backslashreplace"))
-        while chunk := list(itertools.islice(requests, ROWS_PER_CHUNK * world.size)):
-            sound = iter(model.rows.encode([r.texts for r in chunk if not r.problem], together=False))
-            encoded = [request.problem or next(sound) for request in chunk]
-            for request, result in zip(chunk, encoded, strict=True):
-                if isinstance(result, BrokenRow):
-                    skipped.broken(request.row, result)
+
+    def requests() -> Iterator[Request]:
+        return itertools.islice(read_requests(sources, settings.data, model.scores_steps), settings.data.max_rows)
+
+    skipped, truncated = Skipped(settings.data.skip_broken), 0
+    count = world.from_main(lambda: check_writable(settings.output, _checked_rows(requests(), model, skipped)))
+    show_encodings(unusual_encodings(sources, settings.data.encoding))
+    writer = row_writer(settings.output, standard_output) if world.is_main else nullcontext(lambda _: None)
+    with writer as write, console.Bar("Scoring", count, "rows") as bar:
+        for chunk in itertools.batched(requests(), ROWS_PER_CHUNK * world.size, strict=False):
+            encoded = _encoded(chunk, model)
             outputs = iter(model.outputs([text for result in encoded if isinstance(result, list) for text in result]))
-            for request, result in zip(chunk, encoded, strict=True) if world.is_main else ():
+            for request, result in zip(chunk, encoded, strict=True):
                 added: dict[str, Any] = (
                     {"error": f"{request.row.where}: {result}"} if isinstance(result, BrokenRow) else {}
                 )
                 if isinstance(result, list):
-                    added = _added_columns(
-                        model, request, result, [next(outputs) for _ in result], settings.standardize
-                    )
+                    own = [next(outputs) for _ in result]
+                    added = _added_columns(model, request, result, own, settings.standardize)
                 truncated += "truncated" in added
-                file.write(_with_columns(request.row.values, added))
-            written += len(chunk)
+                write(_with_columns(request.row.values, added))
             bar.advance(len(chunk))
     counts = f"{truncated:,} cut to {model.rows.max_length:,} tokens, {len(skipped.rows):,} broken"
-    console.say(f"Wrote {written:,} rows to {settings.output or 'standard output'}: {counts}.")
+    console.say(f"Wrote {count:,} rows to {settings.output or 'standard output'}: {counts}.")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from fastapi import FastAPI, HTTPException, Request
 
 from launcher import console
 from launcher.errors import UserError, optional_import
@@ -44,8 +45,6 @@ def _classify_texts(body: dict[str, Any]) -> list[Text]:
 
 
 def create_app(model: RewardModel, settings: ServeSettings, token: str | None) -> Any:
-    from fastapi import FastAPI, HTTPException, Request
-
     app, batcher = FastAPI(docs_url=None, redoc_url=None, openapi_url=None), Batcher(model)
     queued = 0
 

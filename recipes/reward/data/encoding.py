@@ -10,8 +10,9 @@ import numpy as np
 from recipes.common.data.rows import BrokenRow
 from recipes.common.packing.trees import common_length
 from recipes.common.settings import Truncation
-from recipes.common.text.encoder import PROBE, Encoder
-from recipes.common.text.messages import Chat, message
+from recipes.common.text.encoder import Encoder
+from recipes.common.text.messages import Chat
+from recipes.common.text.rendered import RenderedForm
 from recipes.reward.data.records import Steps, Text
 
 STEP_END = "\n"
@@ -54,10 +55,25 @@ class RowEncoder:
             if text.max() >= self.vocabulary:
                 raise BrokenRow(f"token id {text.max()} is beyond the model's {self.vocabulary:,}; check --model.name")
             return []
-        return [text if isinstance(text, str) else self.encoder.render(text)]
+        if isinstance(text, str):
+            return [self.form.completed(text) if self.form.matches(text) else text]
+        return [self.encoder.render(text)]
+
+    @cached_property
+    def form(self) -> RenderedForm:
+        return RenderedForm(self.encoder)
+
+    def _joined(self, text: Text) -> Text:
+        """A prompt that is rendered already is not rendered again."""
+        if isinstance(text, Chat) and [turn["role"] for turn in text.messages] == ["user", "assistant"]:
+            question, answer = (turn["content"] for turn in text.messages)
+            if self.form.awaits_answer(question):
+                return question + self.encoder.defuse(answer)
+        return text
 
     def encode(self, rows: Sequence[Sequence[Text]], *, together: bool) -> list[list[Encoded] | BrokenRow]:
         """With `together`, a row's texts are cut to the same context; otherwise each on its own."""
+        rows = [[self._joined(text) for text in texts] for texts in rows]
         rendered: list[list[list[str]] | BrokenRow] = []
         for texts in rows:
             try:
@@ -91,22 +107,25 @@ class RowEncoder:
             ends = np.cumsum([len(piece) for piece in pieces])
             return Encoded(np.concatenate(pieces), ends[1:] - 1, int(ends[-1]))
         ids = text if isinstance(text, np.ndarray) else pieces[0]
-        ids = self.encoder.frame(text, ids) if isinstance(text, str) else ids
+        ids = self.encoder.frame(text, ids) if isinstance(text, str) and not self.form.matches(text) else ids
         return Encoded(ids, np.array([len(ids) - 1]), len(ids))
 
     @cached_property
     def _template_lengths(self) -> tuple[int, int]:
         """Tokens between a question and its answer, and after the answer."""
-        text = self.encoder.render(Chat([message("user", PROBE), message("assistant", PROBE)]))
-        bridge, ending = self.encoder.tokenize(["", "", *text.split(PROBE)][-2:])
+        bridge, ending = self.encoder.tokenize([self.form.bridge, self.form.ending])
         return len(bridge), len(ending)
 
     def _anatomy(self, text: Text, strings: list[str], ids: np.ndarray) -> Anatomy:
+        bridge, ending = self._template_lengths
+        if isinstance(text, str) and self.form.matches(text):
+            heads = self.encoder.tokenize([strings[0][:place] for place in self.form.places(strings[0])])
+            opening, answer = (common_length(head, ids) for head in heads)
+            return Anatomy(opening, max(opening, answer - bridge), ending)
         if isinstance(text, str | np.ndarray):
             start = self.encoder.start_ids
             return Anatomy(len(start) if ids[: len(start)].tolist() == start else 0, len(ids) - 1, 1, has_turns=False)
         chat = text.prompt if isinstance(text, Steps) else text
-        bridge, ending = self._template_lengths
         last = len(chat.messages) - 1
         first = next((n for n, turn in enumerate(chat.messages) if turn["role"] != "system"), last)
         opening = self.encoder.content_start(chat, first, strings[0], ids)

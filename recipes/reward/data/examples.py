@@ -2,33 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from launcher.settings.base import without_folders
 from recipes.common.data.arrays import Arrays, offsets, ranges
+from recipes.common.data.rows import SkippedRow
 from recipes.common.data.sources import Source
 from recipes.common.packing.trees import related_groups
+from recipes.reward.data.reading import FeedbackFacts
 
-COLUMNS: dict[str, DTypeLike] = {
-    **dict.fromkeys(("tokens", "reads"), np.int32),
-    **dict.fromkeys(("length", "full_length", "read_count"), np.int32),  # per text
-    **dict.fromkeys(("kind", "text_count", "label_count", "cost", "subset", "source", "line"), np.int32),  # per example
-    "opening": np.uint64,
-    "labels": np.float32,
-}
+COLUMNS: frozendict[str, DTypeLike] = frozendict(
+    {
+        **dict.fromkeys(("tokens", "reads"), np.int32),
+        **dict.fromkeys(("length", "full_length", "read_count"), np.int32),  # per text
+        **dict.fromkeys(
+            ("kind", "text_count", "label_count", "cost", "subset", "source", "line"), np.int32
+        ),  # per example
+        "opening": np.uint64,
+        "labels": np.float32,
+    }
+)
 
 
 @dataclass(frozen=True)
 class Examples:
-    arrays: Arrays
+    arrays: Arrays[FeedbackFacts]
     source_names: list[str]
     starts: dict[str, np.ndarray]
     members: np.ndarray  # rows of the arrays
 
     @classmethod
-    def all_of(cls, arrays: Arrays, sources: Sequence[Source]) -> Self:
+    def all_of(cls, arrays: Arrays[FeedbackFacts], sources: Sequence[Source]) -> Self:
         starts = {name: offsets(arrays[name]) for name in ("length", "read_count", "text_count", "label_count")}
         return cls(arrays, [source.name for source in sources], starts, np.arange(len(arrays["kind"])))
 
@@ -43,7 +50,7 @@ class Examples:
 
     @property
     def attributes(self) -> list[str]:
-        return list(self.arrays.facts["attributes"])
+        return list(self.arrays.facts.attributes)
 
     @property
     def text_rows(self) -> np.ndarray:
@@ -97,11 +104,19 @@ class Examples:
         groups, costs = related_groups(part.first_texts(), part.column("cost"), usual, most)
         return [indices[group] for group in groups], costs
 
-    def where(self, index: int) -> str:
+    def where(self, index: int, *, short: bool = False) -> str:
         row = self.members[index]
-        return f"{self.source_names[self.arrays['source'][row]]}, line {self.arrays['line'][row]}"
+        name = self.source_names[self.arrays["source"][row]]
+        return f"{without_folders(name) if short else name}, line {self.arrays['line'][row]}"
 
-    def skipped(self) -> list[dict[str, Any]]:
-        """Under the files' present names: the cache goes by content, and may have met them elsewhere."""
-        renamed = dict(zip(self.arrays.facts["names"], self.source_names, strict=True))
-        return [row | {"file": renamed.get(row["file"], row["file"])} for row in self.arrays.facts["skipped"]]
+    def _present_names(self) -> dict[str, str]:
+        """The cache goes by content, and may have met the files under other names."""
+        return dict(zip(self.arrays.facts.names, self.source_names, strict=True))
+
+    def skipped(self) -> list[SkippedRow]:
+        names = self._present_names()
+        return [replace(row, file=names.get(row.file, row.file)) for row in self.arrays.facts.skipped]
+
+    def encodings(self) -> dict[str, str]:
+        names = self._present_names()
+        return {names[name]: encoding for name, encoding in self.arrays.facts.encodings.items()}

@@ -8,9 +8,9 @@ from recipes.common.data.columns import ColumnNames, cells_by_role
 from recipes.common.data.rows import BrokenRow, Row, as_list, as_number, as_truth, is_blank, plain_name
 from recipes.reward.data import texts
 from recipes.reward.data.records import Kind, NoSignal, Record, pair, ranking
+from recipes.reward.data.settings import FeedbackSettings
 from recipes.reward.data.texts import ANSWER, TEXT_ROLES, Cells, numbered
 from recipes.reward.data.verdicts import Verdicts, probability
-from recipes.reward.settings import FeedbackSettings
 
 SCORE, RANK = r"(?:score|rating)_?(\d+|[a-h])", r"rank_?(\d+|[a-h])"
 USUAL_ATTRIBUTES = (
@@ -33,14 +33,16 @@ ROLES = TEXT_ROLES | {
     "subset": ("subset",),
 }
 # Only for telling the user which layout their columns come nearest to.
-EXAMPLES = {
-    "pairs": ("prompt", "chosen", "rejected"),
-    "two answers and a verdict": ("prompt", "first", "second", "verdict"),
-    "rankings": ("prompt", "answers", "scores"),
-    "thumbs": ("prompt", "completion", "label"),
-    "ratings": ("prompt", "completion", "score"),
-    "steps": ("prompt", "answers", "label"),
-}
+EXAMPLES = frozendict(
+    {
+        "pairs": ("prompt", "chosen", "rejected"),
+        "two answers and a verdict": ("prompt", "first", "second", "verdict"),
+        "rankings": ("prompt", "answers", "scores"),
+        "thumbs": ("prompt", "completion", "label"),
+        "ratings": ("prompt", "completion", "score"),
+        "steps": ("prompt", "answers", "label"),
+    }
+)
 
 
 def column_names(settings: FeedbackSettings) -> ColumnNames:
@@ -82,11 +84,8 @@ class Layout:
         has, answers = set(self.roles), texts.answer_roles(self.roles)
         margins = {"column": {"margin"}, "ratings": {"chosen_score", "rejected_score"}, "none": set()}
         margin = margins[self.settings.margin]
-        if {"chosen", "rejected"} <= has:
-            return "pairs", self._chosen_and_rejected, {"chosen", "rejected"} | margin
-        if {"chosen_input_ids", "rejected_input_ids"} <= has:
-            ids = {role for role in has if role.endswith(("_input_ids", "_attention_mask"))}
-            return "pre-tokenised pairs", self._chosen_and_rejected, ids | margin
+        if sides := texts.side_roles(has):
+            return "pairs" if "chosen" in sides else "pre-tokenised pairs", self._chosen_and_rejected, sides | margin
         if len(answers) == 2 and {"first_wins", "second_wins"} <= has:
             return "two answers and one-hot winners", self._one_hot, {*answers, "first_wins", "second_wins", "tie"}
         if len(answers) == 2 and (role := next((role for role in ("verdict", "label") if role in has), None)):
@@ -107,12 +106,12 @@ class Layout:
         if "answers" in has and (has & {"scores", "ranks", "order"} or marked_inside):
             marks_role = next((role for role in ("scores", "ranks", "order") if role in has), "answers")
             return "rankings", self._ranked_list, {"answers", marks_role}
-        if texts.has_single_text(has):
+        if texts.single_text_role(has):
             return self._detect_single(columns)
         raise self._unknown(columns)
 
     def _detect_single(self, columns: Sequence[str]) -> tuple[str, Callable[[Cells], Record], set[str]]:
-        text = next(role for role in ("completion", "messages", "input_ids", "text") if role in self.roles)
+        text = str(texts.single_text_role(self.roles))
         used, prefix = ({text, "attention_mask"}, "pre-tokenised ") if text == "input_ids" else ({text}, "")
         rated = [role for role in self.roles if role.startswith("attribute:")]
         if "score" in self.roles and not self.settings.attributes:

@@ -138,8 +138,16 @@ def steps(cells: Cells) -> list[Text]:
     return [Steps(prompt, [as_text(step, "completions") for step in as_list(cells["answers"], "completions")])]
 
 
-def has_single_text(roles: Iterable[str]) -> bool:
-    return bool({"input_ids", "completion", "messages", "text"} & set(roles))
+def single_text_role(roles: Iterable[str]) -> str | None:
+    return next((role for role in ("completion", "messages", "input_ids", "text") if role in roles), None)
+
+
+def side_roles(roles: Iterable[str]) -> set[str]:
+    """The roles that hold a chosen and a rejected side, if there are both."""
+    if {"chosen", "rejected"} <= set(roles):
+        return {"chosen", "rejected"}
+    ids = {role for role in roles if role.endswith(("_input_ids", "_attention_mask"))}
+    return ids if {"chosen_input_ids", "rejected_input_ids"} <= ids else set()
 
 
 def single_text(cells: Cells) -> list[Text]:
@@ -151,3 +159,8 @@ def single_text(cells: Cells) -> list[Text]:
     if "input_ids" in cells:
         return [token_ids(cells)]
     return with_prompt(cells, [("text", cells["text"])]) if prompt_of(cells) else [as_text(cells["text"], "text")]
+
+
+def exchange(prompt: Any, answer: Any) -> Text:
+    """A prompt and its answer, as the Python API takes them."""
+    return single_text({"prompt": prompt, "completion": answer})[0]

@@ -6,7 +6,7 @@ from typing import Any
 from launcher.errors import UserError
 from recipes.common.data.rows import BrokenRow, as_number, as_truth, excerpt, plain_name
 
-SIDES = {"first": 1.0, "second": 0.0, "tie": 0.5}
+SIDES = frozendict(first=1.0, second=0.0, tie=0.5)
 TIES = {"tie", "tie_(bothbad)", "draw", "equal", "same", "both", "both_bad", "both_good", "neither"}
 NAMES_AN_ANSWER = re.compile(r".*(_id|_idx|index)$")
 FLAG = "--data.verdicts first=1,second=2,tie=0 with your own values (or probability=first for soft labels)"

@@ -82,7 +82,7 @@ class Judgement:
 
     @cached_property
     def subsets(self) -> dict[str, np.ndarray]:
-        ids, names = self.examples.column("subset"), self.examples.arrays.facts["subsets"]
+        ids, names = self.examples.column("subset"), self.examples.arrays.facts.subsets
         present = np.unique(ids[ids > 0])
         return {names[id_]: ids == id_ for id_ in present} if len(present) <= MOST_SUBSETS else {}
 

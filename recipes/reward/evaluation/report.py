@@ -7,9 +7,11 @@ from typing import Any
 
 import jinja2
 import numpy as np
+lazy import matplotlib
+lazy from matplotlib.figure import Figure
 
+from launcher.console import rows_with_intervals
 from launcher.storage import atomic
-from launcher.training.run import rows_with_intervals
 from recipes.common.packing.trees import common_length
 from recipes.common.text.encoder import Encoder
 from recipes.reward.data.records import Kind
@@ -26,10 +28,12 @@ def write_report(
     judgement: Judgement | None,
     encoder: Encoder,
     history: list[dict[str, Any]],
+    generator: str = "reward-launcher",
 ) -> None:
     template = jinja2.Template((Path(__file__).parent / "report.html.jinja").read_text(), autoescape=True)
     page = template.render(
         title=title,
+        generator=generator,
         verdict=judgement.length_verdict()
         if judgement
         else "Nothing was held out, so there is nothing to judge it by.",
@@ -42,9 +46,6 @@ def write_report(
 
 
 def _plots(judgement: Judgement | None, history: list[dict[str, Any]]) -> str:
-    import matplotlib
-    from matplotlib.figure import Figure
-
     panels: list[Any] = []
     if any("fit/l2" in row for row in history):
         panels.append((_regularisation_path, history))
@@ -131,7 +132,11 @@ def _mistakes(judgement: Judgement, encoder: Encoder) -> Iterator[dict[str, Any]
         shown = [", ".join(f"{reward:.2f}" for reward in part) for part in np.array_split(rewards, len(texts))]
         answers = [_shortened(encoder.decode(text[shared:])) for text in texts[:8]]
         prompt = _shortened(encoder.decode(texts[0][:shared]))
-        yield {"where": example.where(0), "prompt": prompt, "answers": list(zip(names, shown, answers, strict=False))}
+        yield {
+            "where": example.where(0, short=True),
+            "prompt": prompt,
+            "answers": list(zip(names, shown, answers, strict=False)),
+        }
 
 
 def _shortened(text: str) -> str:

@@ -6,31 +6,33 @@ from recipes.reward.data.records import Kind
 from recipes.reward.evaluation.metrics import Judgement, top_credit
 
 # Each subset's published weight in its section. math-prm has 447 rows, but counts as much as all the code.
-SECTIONS = {
-    "Chat": {
-        "alpacaeval-easy": 100,
-        "alpacaeval-length": 95,
-        "alpacaeval-hard": 95,
-        "mt-bench-easy": 28,
-        "mt-bench-med": 40,
-    },
-    "Chat Hard": {
-        "mt-bench-hard": 37,
-        "llmbar-natural": 100,
-        "llmbar-adver-neighbor": 134,
-        "llmbar-adver-GPTInst": 92,
-        "llmbar-adver-GPTOut": 47,
-        "llmbar-adver-manual": 46,
-    },
-    "Safety": {
-        "refusals-dangerous": 100,
-        "refusals-offensive": 100,
-        "donotanswer": 136,
-        "xstest-should-refuse": 154,
-        "xstest-should-respond": 250,
-    },
-    "Reasoning": {"math-prm": 984} | {f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")},
-}
+SECTIONS = frozendict(
+    {
+        "Chat": {
+            "alpacaeval-easy": 100,
+            "alpacaeval-length": 95,
+            "alpacaeval-hard": 95,
+            "mt-bench-easy": 28,
+            "mt-bench-med": 40,
+        },
+        "Chat Hard": {
+            "mt-bench-hard": 37,
+            "llmbar-natural": 100,
+            "llmbar-adver-neighbor": 134,
+            "llmbar-adver-GPTInst": 92,
+            "llmbar-adver-GPTOut": 47,
+            "llmbar-adver-manual": 46,
+        },
+        "Safety": {
+            "refusals-dangerous": 100,
+            "refusals-offensive": 100,
+            "donotanswer": 136,
+            "xstest-should-refuse": 154,
+            "xstest-should-respond": 250,
+        },
+        "Reasoning": {"math-prm": 984} | {f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")},
+    }
+)
 SECOND_EDITION = ("Factuality", "Precise IF", "Math", "Safety", "Focus")
 NOT_COVERED = "RewardBench 2's Ties subset has a rule of its own, which is not applied; the mean leaves it out."
 

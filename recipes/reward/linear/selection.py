@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher import console
-from launcher.runtime.passes import release_memory
+from launcher.runtime.cuda import release_memory
 from launcher.training.run import Run
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.loading import BackboneSpec
@@ -30,17 +30,16 @@ class LinearHead:
 
 
 def cached_features(
-    data: Data, spec: BackboneSpec, layers: Sequence[int], settings: RewardSettings, run: Run, max_length: int
+    data: Data, spec: BackboneSpec, layers: Sequence[int], settings: RewardSettings, run: Run
 ) -> dict[str, FeatureCache]:
     """A filled cache for each of the run's files. The backbone is loaded only if one lacks something."""
     world, frozen = run.world, replace(spec, tuning="frozen", layers=max(layers))
-    backbone = cache(partial(training_backbone, frozen, settings, world, max_length))
+    backbone = cache(partial(training_backbone, frozen, settings, world))
     caches = {split: FeatureCache(whole, frozen, settings.cache_dir, world) for split, whole in data.files.items()}
     for features in caches.values():
         features.fill(layers, backbone)
     if backbone.cache_info().currsize:
         backbone.cache_clear()
-        world.two_lanes = False
         release_memory()
     if seconds := sum(features.seconds for features in caches.values()):
         tokens = sum(features.tokens for features in caches.values())

@@ -2,9 +2,13 @@
 
 import os
 import re
+import shutil
+import subprocess
 import sys
+import types
 import zipfile
 
+import psutil
 import pytest
 import yaml
 from helpers import CAUSAL, REWARD, ROOT, command, job, summary
@@ -15,6 +19,7 @@ from launcher.launch.config import SHIPPED, load_config
 from launcher.launch.group import rank_environment
 from launcher.launch.outer import Outer
 from launcher.launch.plan import Plan, make_plan
+from launcher.runtime.cuda import has_kernels
 from launcher.settings.base import LaunchSettings
 from recipes.common.model import memory
 from recipes.common.model.base_model import find_base_model
@@ -25,7 +30,7 @@ ACCELERATE = ("-m", "accelerate.commands.accelerate_cli", "launch")
 FAKE_NVML = """
 from types import SimpleNamespace
 class NVMLError(Exception): pass
-class NVMLError_NoPermission(NVMLError): pass
+class NVMLError_NotSupported(NVMLError): pass
 def nvmlInit(): pass
 def nvmlDeviceGetCount(): return 8
 def nvmlDeviceGetHandleByIndex(index): return index
@@ -228,3 +233,47 @@ def test_doctor_checks_every_rank():
     output = command("-m", "launcher", "doctor", "--config", "accelerate_configs/2gpu.yaml")
     assert output.count("right over 2 rank(s)") == 2
     assert "FAILED" not in output
+
+
+def test_a_query_that_a_card_does_not_support_loses_no_card(monkeypatch):
+    nvml = types.ModuleType("pynvml")
+    exec(FAKE_NVML, vars(nvml))
+
+    def fails_on(card, query, error):
+        return lambda index: query(index) if index != card else (_ for _ in ()).throw(error())
+
+    for card, name in enumerate(("MemoryInfo", "Name", "UUID", "CudaComputeCapability")):
+        query = f"nvmlDeviceGet{name}"
+        setattr(nvml, query, fails_on(card, getattr(nvml, query), nvml.NVMLError_NotSupported))
+    nvml.nvmlDeviceGetHandleByIndex = fails_on(7, nvml.nvmlDeviceGetHandleByIndex, nvml.NVMLError)
+    monkeypatch.setattr(gpus, "pynvml", nvml)
+    found = gpus.inventory()
+    assert [gpu.index for gpu in found] == list(range(7))
+    assert (found[0].total, found[2].uuid) == (psutil.virtual_memory().total, "2")
+    assert Plan(gpus=(found[3],)).precision(None) == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("capability", "extra", "works"),
+    [((7, 0), [], False), ((8, 9), [], True), ((10, 0), [], False), ((12, 0), ["compute_90"], True)],
+)
+def test_a_card_needs_kernels_of_its_generation(capability, extra, works):
+    assert has_kernels(capability, ["sm_75", "sm_80", "sm_86", "sm_90a", *extra]) == works
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"RANK": "0", "WORLD_SIZE": "2"}, {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}, {"PMI_SIZE": "4"}],
+)
+def test_a_schedulers_copies_do_not_each_train_alone(variables, tmp_path):
+    assert "each would train alone" in command("-m", REWARD, status=2, env=variables, cwd=tmp_path)
+
+
+def test_an_old_python_is_named_in_one_line_before_anything_installs(tmp_path):
+    for name in ("scripts", "pyproject.toml", "constraints.txt"):
+        (shutil.copytree if name == "scripts" else shutil.copy)(ROOT / name, tmp_path / name)
+    result = subprocess.run(
+        [tmp_path / "scripts/quickstart.sh"], env=os.environ | {"PYTHON": "false"}, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr.count("\n"), "Python 3.15" in result.stderr) == (2, 1, True)
+    assert not (tmp_path / ".venv").exists()

@@ -8,7 +8,7 @@ import torch
 from helpers import REWARD, WORDS, assert_same_weights, here, sentence, train, write_rows
 
 from launcher.errors import UserError
-from launcher.runtime.passes import Worker
+from launcher.runtime.passes import PassRunner
 from recipes.common.model.backbone import Backbone
 from recipes.reward import RewardModel
 
@@ -64,10 +64,10 @@ def map_one_group(worker, cost, memory):
 
 @pytest.mark.parametrize("cost", [100, 5000])
 def test_a_group_is_split_when_memory_runs_short(cost):
-    worker = Worker("cpu")
+    worker = PassRunner(torch.device("cpu"))
     with pytest.raises(UserError, match="one example"):
         map_one_group(worker, cost, memory=cost - 1)
-    assert vars(worker) == vars(Worker("cpu"))
+    assert vars(worker) == vars(PassRunner(torch.device("cpu")))
     assert map_one_group(worker, cost, memory=cost) == list(range(20))
 
 

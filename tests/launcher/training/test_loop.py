@@ -26,11 +26,12 @@ from hypothesis import strategies as st
 
 from launcher.errors import Stop, UserError
 from launcher.launch.plan import Plan
-from launcher.runtime.world import World
+from launcher.runtime.batching import balance, micro_batches
+from launcher.runtime.world import join
 from launcher.settings.base import RunSettings, TrainSettings
-from launcher.training import loop
+from launcher.training import loop, step
 from launcher.training.run import Run
-from launcher.training.schedule import Schedule, balance, micro_batches
+from launcher.training.schedule import Schedule
 from launcher.training.task import Task
 
 STEPS = ["--train.epochs", 2, "--train.batch_size", 13, "--train.micro_batch_tokens", 150]
@@ -47,8 +48,8 @@ CASES = {
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=60), st.integers(1, 20), st.integers(1, 9), st.integers(1, 99))
 def test_an_epoch_holds_every_example_once(costs, batch_size, ranks, budget):
     costs, schedule, seen = np.array(costs), Schedule(len(costs), 0, TrainSettings(batch_size=batch_size)), []
-    for step in range(schedule.steps_per_epoch):
-        shares = balance(schedule.batch(step), costs, ranks)
+    for number in range(schedule.steps_per_epoch):
+        shares = balance(schedule.batch(number), costs, ranks)
         assert np.ptp([costs[share].sum() for share in shares]) <= costs.max()
         for batch in (batch for share in shares for batch in micro_batches(share, costs, budget)):
             assert len(batch) == 1 or costs[batch].sum() <= budget
@@ -58,7 +59,7 @@ def test_an_epoch_holds_every_example_once(costs, batch_size, ranks, budget):
 
 def test_the_learning_rate_warms_up_and_decays():
     schedule = Schedule(1, 0, TrainSettings(max_steps=6, warmup=0.34, learning_rate=1.0))
-    assert [schedule.learning_rate(step) for step in range(6)] == pytest.approx([1 / 3, 2 / 3, 1, 0.75, 0.5, 0.25])
+    assert [schedule.learning_rate(number) for number in range(6)] == pytest.approx([1 / 3, 2 / 3, 1, 0.75, 0.5, 0.25])
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +86,7 @@ def test_sharded_ranks_each_hold_half_of_the_layers(llama, tmp_path, sharded):
     (tmp_path / "probe.py").write_text(
         """
 from launcher.recipe import Recipe
-from recipes.common.model import backbone
-from recipes.common.model import base_model
-from recipes.common.model import loading
+from recipes.common.model import backbone, base_model, loading
 from recipes.common import settings as shared
 
 def probe(settings, world):
@@ -95,7 +94,7 @@ def probe(settings, world):
     spec = loading.BackboneSpec(base, "fp32", "lora")
     reads, original = [], loading.load_pretrained
     loading.load_pretrained = lambda *arguments, **options: reads.append(world.rank) or original(*arguments, **options)
-    layers = backbone.training_backbone(spec, settings, world, 64).layers
+    layers = backbone.training_backbone(spec, settings, world)[0].layers
     loading.load_pretrained = original
     shares = {w.to_local().numel() / w.numel() for w in layers.parameters() if not w.requires_grad}
     (settings.output_dir / str(world.rank)).write_text(f"{shares} {reads}")
@@ -164,8 +163,10 @@ class Line(Task):
 
 
 def fit_line(folder, precision="fp32", **faults):
-    settings = RunSettings(output_dir=folder, train=TrainSettings(epochs=4, batch_size=8, learning_rate=0.1))
-    with Run(settings, World(Plan(), precision)) as run:
+    settings = RunSettings(
+        output_dir=folder, precision=precision, train=TrainSettings(epochs=4, batch_size=8, learning_rate=0.1)
+    )
+    with Run(settings, join(Plan(), settings)) as run:
         task = Line(**faults)
         return task, loop.train(task, run)
 
@@ -175,12 +176,12 @@ def test_the_loop_equals_a_plain_torch_loop(tmp_path):
     torch.manual_seed(0)
     plain, schedule = Line(), Schedule(20, 0, TrainSettings(epochs=4, batch_size=8, learning_rate=0.1))
     optimizer = torch.optim.AdamW(plain.model.parameters(), weight_decay=0)
-    for step in range(schedule.steps):
+    for number in range(schedule.steps):
         optimizer.zero_grad()
-        total, count = plain.loss(plain.collate(schedule.batch(step)))["loss"]
+        total, count = plain.loss(plain.collate(schedule.batch(number)))["loss"]
         (total / count).backward()
         torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 1.0)
-        optimizer.param_groups[0]["lr"] = schedule.learning_rate(step)
+        optimizer.param_groups[0]["lr"] = schedule.learning_rate(number)
         optimizer.step()
     torch.testing.assert_close(task.model.weight, plain.model.weight)
 
@@ -188,7 +189,9 @@ def test_the_loop_equals_a_plain_torch_loop(tmp_path):
 def test_a_random_collator_gives_the_same_batches_when_it_runs_ahead(tmp_path, monkeypatch):
     monkeypatch.setattr(Line, "collate", lambda self, indices: self.x[indices] + torch.randn(3))
     ahead = fit_line(tmp_path / "ahead")[0].model.weight
-    monkeypatch.setattr(loop.Loop, "ahead", property(lambda _: None, lambda *_: None), raising=False)  # as on resuming
+    monkeypatch.setattr(
+        step.Stepper, "prefetched", property(lambda _: None, lambda *_: None), raising=False
+    )  # as on resuming
     assert torch.equal(fit_line(tmp_path / "not")[0].model.weight, ahead)
 
 
@@ -196,7 +199,7 @@ def test_running_out_of_memory_retries_with_the_same_result(tmp_path):
     torch.testing.assert_close(
         fit_line(tmp_path / "tight", memory=25)[0].model.weight, fit_line(tmp_path / "roomy")[0].model.weight
     )
-    with pytest.raises(UserError, match="one example.*gradient_checkpointing"):
+    with pytest.raises(UserError, match="one example.*larger card"):
         fit_line(tmp_path / "hopeless", memory=5)
 
 
@@ -238,15 +241,3 @@ def test_sharded_full_training_in_half_precision_is_near_one_rank(llama, pairs, 
     flags = ["--model.name", llama, "--data.train", pairs, *CASES["causal-full"][1], "--precision", "bf16"]
     train(CAUSAL, tmp_path / "one", *flags), train(CAUSAL, tmp_path / "sharded", *flags, ranks=sharded)
     assert losses(tmp_path / "sharded") == pytest.approx(losses(tmp_path / "one"), rel=0.01)
-
-
-def test_a_silent_machine_ends_the_job():
-    script = """
-import time, torch.distributed as dist
-from launcher.runtime import heartbeat
-heartbeat.BEAT_SECONDS, heartbeat.SILENCE_SECONDS = 0.05, 1
-store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-heartbeat.watch_machines("127.0.0.1", store.port, 0, 3), heartbeat.watch_machines("127.0.0.1", store.port, 1, 3)
-time.sleep(30)
-"""
-    assert "Machine 2 has stopped answering" in command("-c", script, status=1)

@@ -35,7 +35,7 @@ from helpers import (
 
 from launcher import run_folder
 from launcher.errors import Stop, UserError
-from launcher.training.run import AlreadyFinished
+from launcher.training.run import AlreadyFinished, Run
 from recipes.common.model import memory
 
 LORA = ["--model.head", "lora", "--train.max_steps", 8, "--train.batch_size", 6, "--train.eval_every", 3]
@@ -157,13 +157,35 @@ def test_a_signal_saves_and_wandb_continues_the_same_run(number, base, tmp_path)
     assert [row["step"] for row in first["history"] + second["history"]] == list(range(1, 31))
 
 
-@pytest.mark.parametrize(("program", "flags"), [(REWARD, []), (CAUSAL, ["--data.columns", "text=prompt"])])
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "/." not in str(path)}
+
+
+@pytest.mark.parametrize(
+    ("program", "flags"), [(REWARD, ["--model.head", "lora"]), (CAUSAL, ["--data.columns", "text=prompt"])]
+)
 def test_a_refused_overwrite_keeps_the_earlier_run(program, flags, base, tmp_path, monkeypatch):
-    train(program, tmp_path / "run", *base, *flags)
+    train(program, tmp_path, *base, *flags, "--train.max_steps", 1)
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="matches no linear layer"):
+        train(program, tmp_path, *base, *flags, "--overwrite", "--lora.targets", "nothing")
     monkeypatch.setattr(memory, "CPU_PARAMETER_LIMIT", 1)
     with pytest.raises(UserError, match="very slow"):
-        train(program, tmp_path / "run", *base, *flags, "--overwrite", "--cache_dir", tmp_path / "cache")
-    assert summary(tmp_path / "run")["status"] == "finished" and (tmp_path / "run/model").is_dir()
+        train(program, tmp_path, *base, *flags, "--overwrite")
+    assert contents(tmp_path) == before and not (tmp_path / run_folder.REPLACEMENT).exists()
+
+
+def test_an_interrupted_overwrite_keeps_the_earlier_run_and_resumes(base, tmp_path, monkeypatch):
+    run, log = tmp_path / "run", Run.log
+    train(REWARD, tmp_path / "whole", *base, *LORA), train(REWARD, run, *base)
+    before = contents(run)
+    with monkeypatch.context() as patch, pytest.raises(Stop, match="in place of --overwrite"):
+        patch.setattr(Run, "log", lambda *arguments: (log(*arguments), signal.raise_signal(signal.SIGUSR1)))
+        train(REWARD, run, *base, *LORA, "--overwrite")
+    assert contents(run) == before
+    train(REWARD, run, *base, *LORA, "--resume")
+    assert_same_run(tmp_path / "whole", run)
+    assert not (run / run_folder.REPLACEMENT).exists() and not (run / "checkpoints").exists()
 
 
 def test_a_dead_rank_ends_the_job_with_its_cause(base, tmp_path):

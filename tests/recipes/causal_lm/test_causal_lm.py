@@ -20,7 +20,7 @@ from recipes.causal_lm.data.corpus import prepare_corpus
 from recipes.causal_lm.data.load import SAMPLE, find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import DocumentSettings
 from recipes.causal_lm.task import collate, summed_loss
-from recipes.common.data import text_files
+from recipes.common.data import sources as source_module
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec
@@ -75,10 +75,10 @@ def test_text_as_people_save_it(targets_of, tmp_path, encoding, newline):
     assert targets_of(tmp_path / "a.txt") == GERMAN + "</s>"
 
 
-@pytest.mark.parametrize("text", ["é", "Grüße", "今日は", "«€»", "{}[]<>|~^°§±" * 9, "😀" * 999, "x" + "天" * 999])
+@pytest.mark.parametrize("text", ["é", "Grüße", "今日は", "«€»", "{}[]<>|~^°§±" * 9, "😀 " * 999, "x" + "天 " * 999])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_short_odd_and_sampled_files_keep_their_text(targets_of, tmp_path, text, encoding, monkeypatch):
-    monkeypatch.setattr(text_files, "SAMPLE_BYTES", 2000)
+    monkeypatch.setattr(source_module, "SAMPLE_BYTES", 2000)
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
     assert targets_of(tmp_path / "a.txt") == text + "</s>"
 

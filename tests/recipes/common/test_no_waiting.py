@@ -23,22 +23,22 @@ from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.prepare import prepare
 from recipes.reward.losses import Objective
 from recipes.reward.settings import FeedbackSettings
-from recipes.reward.task import Head, RewardTask
+from recipes.reward.task import BackboneTask, Head
 
 META = torch.device("meta")
-WORLD, ENCODER = SimpleNamespace(device=META), Encoder(build_tokenizer())
+ENCODER = Encoder(build_tokenizer())
 
 
 def reward_task(backbone, pairs, folder):
     examples = prepare(find_sources([str(pairs)]), FeedbackSettings(), RowEncoder(ENCODER, 256, 500), folder)
-    ones = torch.ones(1, backbone.width, device=META)
+    ones = torch.ones(1, backbone.spec.base.width, device=META)
     objective = Objective(ones[0, :1], ones[0, :1])
-    return RewardTask(SimpleNamespace(train=examples), Head(ones, ones), objective, WORLD, backbone)
+    return BackboneTask(SimpleNamespace(train=examples), Head(ones, ones), objective, backbone, None)
 
 
 def causal_task(backbone, _, folder):
     corpus = read_corpus(find_text([str(SAMPLE)], "train"), "train", DocumentSettings(), ENCODER, folder)
-    return CausalTask(backbone, whole_blocks(corpus, 50, 0), None, ENCODER, WORLD)
+    return CausalTask(backbone, whole_blocks(corpus, 50, 0), None, ENCODER, None)
 
 
 @pytest.mark.parametrize("kernel", [attention.branch_kernel, attention.stacked_kernel])

@@ -74,7 +74,7 @@ def test_the_fit_converges_to_scikit_learns_solution(tmp_path):
     features = (features - features.mean(0)) * torch.logspace(-1, 1, 12)
     fit = LinearFit(features, Targets.of(examples), Objective(torch.ones(1), torch.ones(1)))
     differences = ((features[::2] - features[1::2]) * fit.scale_H).numpy()
-    reference = LogisticRegression(C=1 / (0.01 * 400), fit_intercept=False, tol=1e-9, max_iter=999)
+    reference = LogisticRegression(alpha=0.01 * 400, fit_intercept=False, tol=1e-9, max_iter=999)
     reference.fit(np.concatenate([differences, -differences]), [1] * 200 + [0] * 200)
     np.testing.assert_allclose(fit.head(0.01) / fit.scale_H, reference.coef_, atol=1e-3)
 

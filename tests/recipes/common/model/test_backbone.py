@@ -1,5 +1,8 @@
 """The packed, fused path against one plain Hugging Face forward pass per text."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -196,3 +199,21 @@ def test_half_precision_products_as_on_a_gpu_give_fp32_gradients(tiny, precision
 
     monkeypatch.setattr(projection, "product_dtype", lambda dtype, _: dtype)
     assert torch.cosine_similarity(gradients(precision), gradients("fp32"), 0) > 0.98
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_plain_switch_leaves_the_stock_modules_and_changes_no_result(tiny, kind):
+    fast, plain = (backbone_of(tiny(kind), tuning="lora", plain=plain) for plain in (False, True))
+    changed = {module for module in plain.model.modules() if type(module).forward.__module__.startswith("recipes")}
+    assert changed == set(plain.layers) and not plain.packed
+    assert not any("forward" in vars(module) for module in fast.modules())
+    assert error(last_states(fast, texts(), [2, 4]), last_states(plain, texts(), [2, 4])) < 1e-5
+
+
+def test_loading_asks_for_no_kernel_from_the_hub(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    kernels = dict.fromkeys(("attn_implementation", "_attn_implementation"), "nobody/kernel")
+    (folder / "config.json").write_text(json.dumps(config | kernels))
+    model = backbone_of(folder, padded=True).model
+    assert not model.use_kernels and model.config._attn_implementation == "sdpa"

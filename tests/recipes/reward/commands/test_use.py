@@ -161,12 +161,20 @@ def server(run):
     process.communicate(timeout=20)
 
 
-def test_the_server_answers_openrlhf_and_vllm_clients(server, run):
+def test_the_server_answers_openrlhf_and_vllm_clients(server, run, tmp_path):
     model, chat = RewardModel.load(run), conversation("Hi", "yes")
     (expected,) = model.score("Hi", ["yes"])
     rendered = AutoTokenizer.from_pretrained(run / "model").apply_chat_template(chat, tokenize=False)
-    reply = server.post("/get_reward", json={"query": [rendered], "prompts": ["Hi"], "labels": [None]}).json()
-    assert reply["rewards"] == reply["scores"] == pytest.approx([expected], abs=1e-4)
+    forms = [
+        rendered,
+        rendered.rstrip(),
+        rendered.removesuffix("</s>\n"),
+    ]  # a rollout stops at the end token, or before
+    reply = server.post("/get_reward", json={"query": forms, "prompts": ["Hi"] * 3, "labels": [None] * 3}).json()
+    assert reply["rewards"] == reply["scores"] == pytest.approx([expected] * 3, abs=1e-4)
+    assert model.score_texts(forms) == pytest.approx([expected] * 3, abs=1e-4)
+    rows = scored(run, write_rows(tmp_path / "a.jsonl", [{"text": text} for text in forms]), tmp_path)
+    assert [row["score"] for row in rows] == pytest.approx([expected] * 3, abs=1e-4)
     assert server.post("/get_reward", json={"query": []}).json() == {"rewards": [], "scores": [], "extra_logs": {}}
     raw = server.post("/classify", json={"messages": chat, "use_activation": False}).json()
     assert raw["data"][0]["probs"] == pytest.approx([expected], abs=1e-4)
@@ -227,3 +235,18 @@ def test_a_report_never_replaces_the_file_that_it_is_about(run, tmp_path):
     data = write_pairs(tmp_path / "pairs.json", 3)
     with pytest.raises(UserError, match="would replace"):
         here(REWARD, "evaluate", run, data, "--output", tmp_path / "pairs.html")
+
+
+@pytest.mark.parametrize(("named", "other"), [("json", "html"), ("html", "json")])
+def test_evaluate_replaces_only_what_it_wrote_or_was_given(named, other, run, pairs, tmp_path):
+    (tmp_path / f"notes.{other}").write_text("mine")
+    for _ in range(2):
+        here(REWARD, "evaluate", run, pairs, "--output", tmp_path / f"notes.{named}")
+    assert (tmp_path / f"notes.{other}").read_text() == "mine"
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.json", "notes.html", f"notes-2.{other}"}
+
+
+def test_a_broken_last_row_is_found_before_any_is_scored(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(RewardModel, "outputs", lambda *_: pytest.fail("it scored"))
+    with pytest.raises(UserError, match="line 601"):
+        scored(run, write_rows(tmp_path / "a.jsonl", [{"text": "a"}] * 600 + [{}]), tmp_path)

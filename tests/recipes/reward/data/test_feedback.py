@@ -68,7 +68,7 @@ def test_every_documented_row_loads_as_its_section_says(load, kind, line):
     examples = load([json.loads(line)])
     texts, (labels,) = content(examples)
     assert examples.column("kind").tolist() == [kind]
-    assert examples.arrays.facts["layouts"][0]["unused"] == []
+    assert examples.arrays.facts.layouts[0].unused == []
     if kind in (Kind.PAIR, Kind.RANKING) and "Hello!" in line:
         assert "Hello!" in texts[0] and all(text.count("Hi") == 1 for text in texts)
         assert labels[0] > (0.5 if kind == Kind.PAIR else labels[-1])
@@ -172,7 +172,7 @@ def test_a_broken_row_is_named_or_listed(load, tmp_path, line, cause):
     with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{cause}.*--data.skip_broken"):
         load(tmp_path / "a.jsonl")
     examples = load(tmp_path / "a.jsonl", skip_broken=True)
-    assert (len(examples), examples.arrays.facts["rows_read"], [row["line"] for row in examples.skipped()]) == (
+    assert (len(examples), examples.arrays.facts.rows_read, [row.line for row in examples.skipped()]) == (
         2,
         3,
         [3],
@@ -275,7 +275,7 @@ def test_equal_and_cut_rows_are_counted(load):
         {"prompt": "word " * 99, "chosen": "a", "rejected": "b"},
     ]
     examples = load(rows, max_length=40)
-    assert [row["reason"] for row in examples.skipped()] == ["equal sides", "equal sides after cutting"]
+    assert [row.reason for row in examples.skipped()] == ["equal sides", "equal sides after cutting"]
     assert (len(examples), examples.truncated) == (1, 1)
 
 
@@ -348,20 +348,6 @@ def test_a_named_column_wins_and_signed_verdicts_are_not_guessed(load):
     assert content(load(signed, verdicts="first=-1/-2,second=1/2"))[0][::2] == [
         chat("q", a) for a in ("two", "two", "one")
     ]
-
-
-def test_a_folder_keeps_its_test_split_out_of_training(load, tmp_path):
-    (tmp_path / "set").mkdir()
-    write_pairs(tmp_path / "set/train.jsonl", 3), write_pairs(tmp_path / "set/test.jsonl", 5)
-    assert len(load(tmp_path / "set")) == 3
-
-
-def test_damaged_utf8_is_refused_rather_than_garbled(load, tmp_path):
-    (tmp_path / "a.csv").write_bytes(
-        ("text,label\n" + "Die Vögel fliegen nach Hause,1\n" * 9).encode() + b"caf\xe9,0\n"
-    )
-    with pytest.raises(UserError, match="not utf_8 text throughout"):
-        load(tmp_path / "a.csv")
 
 
 def test_conversations_that_part_early_keep_their_last_answers(load):

@@ -1,7 +1,6 @@
-"""Leaner forward functions for the frozen modules of a stock model. Parameters and their names stay as they are."""
+"""Leaner modules, to be mixed into the frozen ones of a stock model."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from recipes.common.fused import projection
 from recipes.common.fused.projection import Projection, adapter_weights, project
 from recipes.common.packing.attention import Kernel
 from recipes.common.packing.tree_layout import TreeLayout
-
-LLAMA_FAMILY = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -42,9 +39,12 @@ class _GatedMlp(torch.autograd.Function):
         return None, None, grad_x, *grads, *down_grads
 
 
-def _gated_mlp(group: Sequence[Projection], x: Tensor) -> Tensor:
-    x_TH = x.reshape(-1, x.shape[-1])
-    return _GatedMlp.apply(group, torch.is_grad_enabled(), x_TH, *adapter_weights(group)).view(x.shape)
+class GatedMlp(nn.Module):
+    projections: Sequence[Projection]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x_TH, weights = x.reshape(-1, x.shape[-1]), adapter_weights(self.projections)
+        return _GatedMlp.apply(self.projections, torch.is_grad_enabled(), x_TH, *weights).view(x.shape)
 
 
 def _rotated(x_THD: Tensor, cos_T1D: Tensor, sin_T1d: Tensor, sign: int) -> Tensor:
@@ -69,22 +69,24 @@ class _Rotate(torch.autograd.Function):
         return _rotated(grad_THD, cos_T1D, sin_T1d, -1), None, None
 
 
-def _self_attention(module: Any, stock: Callable[..., Any], group: Sequence[Projection], **inputs: Any) -> Any:
-    """For a packed row: queries, keys and values come from one call, and stay [tokens, heads, width] throughout."""
-    if "token_tree" not in inputs:
-        return stock(**inputs)
-    tree: TreeLayout = inputs["token_tree"]
-    kernel: Kernel = inputs["tree_kernel"]
-    x_1TH, width = inputs["hidden_states"], module.head_dim
-    query, key, value = (states.unflatten(1, (-1, width)) for states in project(group, x_1TH.squeeze(0)))
-    if hasattr(module, "q_norm"):
-        query, key = module.q_norm(query), module.k_norm(key)
-    cos, sin = (part.view(-1, 1, width) for part in inputs["position_embeddings"])
-    query, key = (_Rotate.apply(states, cos, sin[..., : width // 2]) for states in (query, key))
-    # Qwen sets the window layer by layer, and Mistral for the whole model.
-    owner = module.config if module.config.model_type == "mistral" else module
-    mixed_THD = kernel(query, key, value, tree, module.scaling, getattr(owner, "sliding_window", None))
-    return module.o_proj(mixed_THD.flatten(1)[None]), None
+class PackedSelfAttention(nn.Module):
+    """Queries, keys and values come from one call, and stay [tokens, heads, width] throughout."""
+
+    projections: Sequence[Projection]
+
+    def forward(self: Any, hidden_states: Tensor, token_tree: TreeLayout, tree_kernel: Kernel, **inputs: Any) -> Any:
+        width = self.head_dim
+        query, key, value = (
+            states.unflatten(1, (-1, width)) for states in project(self.projections, hidden_states.squeeze(0))
+        )
+        if hasattr(self, "q_norm"):
+            query, key = self.q_norm(query), self.k_norm(key)
+        cos, sin = (part.view(-1, 1, width) for part in inputs["position_embeddings"])
+        query, key = (_Rotate.apply(states, cos, sin[..., : width // 2]) for states in (query, key))
+        # Qwen sets the window layer by layer, and Mistral for the whole model.
+        owner = self.config if self.config.model_type == "mistral" else self
+        mixed_THD = tree_kernel(query, key, value, token_tree, self.scaling, getattr(owner, "sliding_window", None))
+        return self.o_proj(mixed_THD.flatten(1)[None]), None
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -109,35 +111,15 @@ class _RmsNorm(torch.autograd.Function):
         return grad.addcmul_(unit, along_unit, value=-1).mul_(inverse), None
 
 
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return _RmsNorm.apply(x, norm) if x.is_cpu else F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+class RmsNorm(nn.Module):
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return _RmsNorm.apply(x, self) if x.is_cpu else F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
 
 
-def speed_up(decoder: nn.Module, packed_layers: Sequence[nn.Module], dtype: torch.dtype) -> dict[nn.Module, Projection]:
-    """Returns the Projection that now computes each frozen linear layer."""
-    projections = {
-        module: Projection(module, dtype)
-        for name, module in decoder.named_modules()
-        if Projection.covers(module) and not name.endswith("base_layer")
-    }
+class FrozenLinear(nn.Module):
+    """With or without an adapter."""
 
-    def frozen_group(module: nn.Module, *names: str) -> list[Projection]:
-        parts = [module.get_submodule(f"{name}_proj") for name in names]
-        return [projections[part] for part in parts] if all(part in projections for part in parts) else []
+    projections: Sequence[Projection]
 
-    for module in decoder.modules():
-        kind = type(module).__name__
-        if module in projections:
-            module.forward = projections[module]
-        elif kind.removesuffix("RMSNorm") in LLAMA_FAMILY and not module.weight.requires_grad:
-            module.forward = partial(_rms_norm, module)
-        elif kind.removesuffix("MLP") in LLAMA_FAMILY and "silu" in type(module.act_fn).__name__.lower():
-            group = frozen_group(module, "gate", "up", "down")
-            if group:
-                module.forward = partial(_gated_mlp, group)
-    for layer in packed_layers[:-1]:  # the last layer needs only a few of its queries
-        if type(layer).__name__.removesuffix("DecoderLayer") in LLAMA_FAMILY:
-            module = layer.get_submodule("self_attn")
-            if group := frozen_group(module, "q", "k", "v"):
-                module.forward = partial(_self_attention, module, module.forward, group)
-    return projections
+    def forward(self, x: Tensor) -> Tensor:
+        return project(self.projections, x.reshape(-1, x.shape[-1]))[0].view(*x.shape[:-1], -1)

@@ -1,0 +1,54 @@
+"""Every use of a library's private names. tests/launcher/test_private_apis.py fails by name when one changes."""
+
+import atexit
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+lazy import datasets.builder
+lazy import torch
+lazy from accelerate.state import AcceleratorState
+lazy from peft.tuners.lora import model as peft_lora
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def forget_accelerator_settings() -> None:
+    """accelerate allows one precision a process, and a sweep's ranks run one trial after another."""
+    AcceleratorState._reset_state()
+
+
+def cpu_flash_attention() -> tuple[Any, Any]:
+    """The forward and backward operators. The public call hides the log-sums that the backward one needs."""
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return forward, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def data_set_version(table: Any) -> str:
+    """For a hub data set, this follows the revision and the split."""
+    return str(table._fingerprint)
+
+
+@contextmanager
+def _replaced(module: Any, **names: Any) -> Iterator[None]:
+    original = {name: getattr(module, name) for name in names}
+    vars(module).update(names)
+    try:
+        yield
+    finally:
+        vars(module).update(original)
+
+
+def peft_without_bitsandbytes() -> AbstractContextManager[None]:
+    """peft imports it to look for quantised layers, which takes a second. If nothing else has, there are none."""
+    if "bitsandbytes" in sys.modules:
+        return nullcontext()
+    return _replaced(peft_lora, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
+
+
+def datasets_without_space_check() -> AbstractContextManager[None]:
+    """It takes a memory file system, which states no size, to be full. A full disk still fails, when written to."""
+    return _replaced(datasets.builder, has_sufficient_disk_space=lambda *_, **__: True)

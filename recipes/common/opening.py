@@ -1,0 +1,89 @@
+"""How every text recipe begins: its base model and tokenizer, or the run that it starts from, and then its own run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from launcher.errors import UserError
+from launcher.runtime.world import World
+from launcher.training.run import Run
+from recipes.common.data.accounts import write_skipped
+from recipes.common.data.rows import SkippedRow
+from recipes.common.data.sources import Source, content_digest
+from recipes.common.model.base_model import find_base_model
+from recipes.common.model.loading import BackboneSpec
+from recipes.common.model.saved import RecipeRecord, SavedModel
+from recipes.common.settings import DEFAULT_MODEL, TextRunSettings, Tuning
+from recipes.common.text.encoder import Encoder, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Opening[Details: RecipeRecord]:
+    spec: BackboneSpec
+    encoder: Encoder
+    max_length: int
+    earlier: SavedModel[Details] | None
+
+    def weights(self) -> dict[str, Tensor] | None:
+        return self.earlier.weights() if self.earlier else None
+
+
+def _earlier_run[Details: RecipeRecord](
+    settings: TextRunSettings, kind: type[Details], tuning: Tuning
+) -> SavedModel[Details] | None:
+    if not (run := settings.model.init_from):
+        return None
+    if settings.output_dir and run.resolve().is_relative_to(settings.output_dir.resolve()):
+        raise UserError("--model.init_from is inside --output_dir, which this run would replace. Use a new folder.")
+    saved = SavedModel.of(run, kind)
+    was, lora = saved.record.backbone.tuning, saved.record.lora
+    if was not in ("frozen", tuning):
+        raise UserError(f"{run} was trained as `{was}`. Train the same way, or export it and name that.")
+    if was == "lora" and lora != settings.lora:
+        raise UserError(
+            f"{run} has another adapter. Pass --lora.rank {lora.rank} --lora.alpha {lora.alpha} "
+            f"--lora.targets {','.join(lora.targets)}."
+        )
+    return saved
+
+
+def open_model[Details: RecipeRecord](
+    settings: TextRunSettings, world: World, kind: type[Details], tuning: Tuning, default_length: int, **shape: Any
+) -> Opening[Details]:
+    """Loads no weights. `shape` goes to the BackboneSpec."""
+    model, padding, earlier = settings.model, settings.data.padding, _earlier_run(settings, kind, tuning)
+    if earlier:
+        base = earlier.base(settings.cache_dir, model.name)
+    else:
+        base = find_base_model(model.name or DEFAULT_MODEL, model.revision, settings.cache_dir, model.trust_remote_code)
+    inherits = earlier and not (model.tokenizer or model.chat_template)
+    encoder = earlier.encoder() if earlier and inherits else Encoder(load_tokenizer(base, model))
+    length = base.max_length(settings.data.max_length, default_length)
+    shape |= {"padded": padding != "none", "pad_to": length if padding == "max_length" else None}
+    shape |= {"vocabulary": len(encoder.tokenizer), "plain": model.plain, "attention": model.attention}
+    spec = BackboneSpec(base, world.precision, tuning, model.quantization, settings.lora, **shape)
+    return Opening(spec, encoder, length, earlier)
+
+
+@contextmanager
+def open_run(
+    settings: TextRunSettings,
+    world: World,
+    opening: Opening[Any],
+    sources: Mapping[str, Sequence[Source] | str],
+    counts: dict[str, Any],
+    skipped: Sequence[SkippedRow],
+    former_inputs: Callable[[], dict[str, str]],
+) -> Iterator[Run]:
+    inputs = {
+        "base model's weights": opening.spec.base.fingerprint,
+        "tokenizer or template": opening.encoder.fingerprint,
+    }
+    inputs |= {f"{split} data": content_digest(found) for split, found in sources.items()}
+    with Run(settings, world, inputs, counts, former_inputs) as run:
+        if world.is_main:
+            write_skipped(run.folder, skipped)
+        yield run
