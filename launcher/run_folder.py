@@ -21,7 +21,7 @@ UNDECLARED_GOALS = frozendict({"validation/accuracy": "maximize"}) | dict.fromke
     ("validation/loss", "validation/perplexity", "validation/bits_per_byte"), "minimize"
 )
 # The summary goes last: while it stands, the folder is known to be a run.
-CONTENTS = (MODEL, CHECKPOINTS, METRICS, SETTINGS, REPORT, "skipped.jsonl", "wandb", SUMMARY)
+CONTENTS = (MODEL, CHECKPOINTS, METRICS, SETTINGS, REPORT, "skipped.jsonl", "row_scores.json", "rows", "wandb", SUMMARY)
 
 
 def new_name(kind: str) -> Path:

@@ -33,6 +33,7 @@ class Record:
     kind: Kind
     texts: list[Text]
     labels: list[float]
+    weight: float = 1.0  # how much the row counts in the loss
 
 
 class NoSignal(Exception):
