@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from launcher.errors import UserError
 from recipes.common.data.columns import ColumnNames, cells_by_role
@@ -31,6 +32,7 @@ ROLES = TEXT_ROLES | {
     "order": (),
     "score": ("score", "rating", "stars", "reward", "overall_score"),
     "subset": ("subset",),
+    "weight": ("weight",),
 }
 # Only for telling the user which layout their columns come nearest to.
 EXAMPLES = frozendict(
@@ -61,7 +63,7 @@ class Layout:
         self.roles = column_names(settings).match(columns)
         self.verdicts: Verdicts | None = None
         self.name, self.adapt, used = self._detect(columns, first)
-        used |= {"subset", "system", "tools"}
+        used |= {"subset", "weight", "system", "tools"}
         used |= {"prompt", "input", "history"} if "prompt" in self.roles else {"messages", "input"}
         self.roles = {role: column for role, column in self.roles.items() if role in used}
         self.unused = [column for column in columns if column not in self.roles.values()]
@@ -74,7 +76,10 @@ class Layout:
     def read(self, row: Row) -> tuple[Record, str]:
         """The row's record and its subset."""
         cells = cells_by_role(row, self.roles)
-        return self.adapt(cells), str(cells.get("subset") or "")
+        weight = 1.0 if is_blank(cells.get("weight")) else as_number(cells["weight"], self.roles["weight"])
+        if weight < 0:
+            raise BrokenRow(f"`{self.roles['weight']}` should be at least 0, not {weight:g}")
+        return replace(self.adapt(cells), weight=weight), str(cells.get("subset") or "")
 
     def finish(self) -> None:
         if self.verdicts:
