@@ -1,8 +1,12 @@
 """Flags and a settings file, turned into validated settings."""
 
 import argparse
+import ast
 import difflib
+import functools
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -43,7 +47,26 @@ def choices(annotation: Any) -> list[str]:
     return [choice for part in get_args(annotation) for choice in choices(part)]
 
 
-def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog: str) -> Parser:
+def _mapping(text: str) -> dict[str, Any] | None:
+    """From JSON, from Python's spelling, which a wandb agent uses, or from YAML."""
+    for read in (json.loads, ast.literal_eval, yaml.safe_load):
+        with suppress(ValueError, TypeError, SyntaxError, yaml.YAMLError):
+            if text.lstrip().startswith("{") and isinstance(found := read(text), dict):
+                return found
+    return None
+
+
+class _SectionFlag(argparse.Action):
+    """`--train="{'epochs': 2}"`, which is how a wandb agent passes nested parameters."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, text: Any, *__: object) -> None:  # type: ignore[override]
+        if (values := _mapping(text or "")) is None:
+            raise UserError(f"There is no setting --{self.dest}. Did you mean --{self.metavar}?")
+        vars(namespace).update({f"{self.dest}.{key}".replace("-", "_"): value for key, value in values.items()})
+
+
+@functools.cache  # a sweep parses the flags of every trial before it starts
+def _parser(schema: type[Section], prog: str, positionals: tuple[str, ...], epilog: str) -> Parser:
     parser = Parser(
         prog=prog,
         usage=" ".join([prog, *map(str.upper, positionals), "[flags]"]),
@@ -54,7 +77,8 @@ def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     if issubclass(schema, RunSettings):
-        parser.add_argument("--settings", metavar="FILE", help="recipe YAML or a preset's name; flags win over it")
+        text = "recipe YAML, a preset's name or JSON text; flags and a later --settings win over it"
+        parser.add_argument("--settings", metavar="FILE", action="append", help=text)
     groups: dict[str, Any] = {"": parser}
     for name, field in fields(schema):
         shown = isinstance(field.default, str | int | float) and field.default is not False
@@ -65,6 +89,7 @@ def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog
         section = name.rpartition(".")[0]
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
+            parser.add_argument(f"--{section}", action=_SectionFlag, metavar=name, help=argparse.SUPPRESS)
         shape: dict[str, Any] = {"metavar": "|".join(choices(field.annotation)) or "X"}
         if field.annotation is bool:
             shape = {"nargs": "?", "const": True, "metavar": "BOOL"}
@@ -75,6 +100,8 @@ def _parser(schema: type[Section], prog: str, positionals: Sequence[str], epilog
 
 
 def _settings_file(name: str, presets: Path | None) -> dict[str, Any]:
+    if (inline := _mapping(name)) is not None:
+        return flatten(inline)
     shipped = {path.stem: path for path in presets.glob("*.yaml")} if presets else {}
     path = Path(name) if Path(name).is_file() else shipped.get(name)
     if path is None:
@@ -95,8 +122,9 @@ def _validate[S: Section](schema: type[S], values: dict[str, Any]) -> S:
     for name, value in values.items():
         if name not in known:
             raise _unknown(name, list(known))
-        if value in ("None", ["None"]):  # how a wandb agent spells null
-            value = None if known[name].default in (None, ()) else "none"
+        if value in (None, "None", ["None"]):  # the words are how a wandb agent spells null
+            takes_null = known[name].default in (None, ()) or type(None) in get_args(known[name].annotation)
+            value = None if takes_null else "none"
         section, _, key = name.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[key] = value
     try:
@@ -120,17 +148,17 @@ def parse[S: Section](
     presets: Path | None = None,
     epilog: str = "",
 ) -> S:
-    argv = [_with_underscores(word) for word in argv]
-    namespace, extra = _parser(schema, prog, positionals, epilog).parse_known_args(argv)
+    argv = [with_underscores(word) for word in argv]
+    namespace, extra = _parser(schema, prog, tuple(positionals), epilog).parse_known_args(argv)
     if extra and extra[0].startswith("--"):
         raise _unknown(extra[0][2:].partition("=")[0], [name for name, _ in fields(schema)])
     if extra:
         raise UserError(f"Did not expect {extra[0]!r}. See {prog} --help.")
     flags = vars(namespace)
-    from_file = _settings_file(flags.pop("settings"), presets) if "settings" in flags else {}
-    return _validate(schema, from_file | flags)
+    files = [_settings_file(name, presets) for name in flags.pop("settings", [])]
+    return _validate(schema, {name: value for source in (*files, flags) for name, value in source.items()})
 
 
-def _with_underscores(word: str) -> str:
+def with_underscores(word: str) -> str:
     name, equals, value = word.partition("=")
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") and " " not in name else word

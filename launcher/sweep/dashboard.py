@@ -1,6 +1,7 @@
 """`python -m launcher dashboard`: a saved wandb view that compares a sweep's trials."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,8 @@ from launcher import console
 from launcher.errors import UserError, first_line, optional_import
 from launcher.settings.base import DEFAULT_PROJECT, Folder, Section, option
 from launcher.settings.parse import parse
-from launcher.storage import read_versioned
-from launcher.sweep.command import FORMAT_VERSION, STATE
-
-MACHINE = ("speed/tokens_per_second", "memory/peak_gib", "train/grad_norm", "train/learning_rate")
+from launcher.sweep.curves import Curve, read_curves
+from launcher.sweep.state import State
 
 
 class DashboardSettings(Section):
@@ -21,29 +20,49 @@ class DashboardSettings(Section):
     entity: str | None = option(None, "wandb user or team (default: the sweep's, or WANDB_ENTITY)")
 
 
+def _config_column(panels: Any, name: str) -> Any:
+    class FlatColumn(panels.ParallelCoordinatesPlotColumn):
+        """The library takes a dot for nesting, and has no spelling for a config key with a dot in its name."""
+
+        def _to_model(self) -> Any:
+            return super()._to_model().model_copy(update={"accessor": f"config:{name}.value"})
+
+    return FlatColumn(panels.Config(name), display_name=name)
+
+
+def _panel(panels: Any, curve: Curve) -> Any:
+    if curve.is_line:
+        return panels.LinePlot(title=curve.name, x=curve.axis, y=[curve.name], log_x=curve.has_log_axis)
+    return panels.BarPlot(title=curve.name, metrics=[curve.name])
+
+
 def build_workspace(folder: Path, entity: str | None) -> Any:
+    if not (state := State.read(folder)):
+        raise UserError(f"{folder} holds no sweep. Name the folder that scripts/sweep.sh printed.")
+    if not (entity := entity or state.wandb["entity"] or os.environ.get("WANDB_ENTITY")):
+        raise UserError("Name your wandb user or team with --entity.")
+    if not (finished := [folder / trial.folder_name for trial in state.trials if trial.status == "finished"]):
+        raise UserError(f"The panels follow what trials log, and none in {folder} has finished. Wait for the first.")
     workspaces = optional_import("wandb_workspaces.workspaces", "wandb-workspaces")
     panels = optional_import("wandb_workspaces.reports.v2", "wandb-workspaces")
-    if not (folder / STATE).is_file():
-        raise UserError(f"{folder} holds no sweep. Name the folder that scripts/sweep.sh printed.")
-    state = read_versioned(folder / STATE, FORMAT_VERSION)
-    where, metric = state["wandb"], state["metric"]
-    if not (entity := entity or where["entity"] or os.environ.get("WANDB_ENTITY")):
-        raise UserError("Name your wandb user or team with --entity.")
-    axes = [*map(panels.Config, state["varied"]), panels.SummaryMetric(metric)]
-    comparison = [
-        panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(axis) for axis in axes]),
-        panels.BarPlot(title=metric, metrics=[metric]),
-    ]
-    sections = {"Comparison": comparison}
-    curves = {"Learning": dict.fromkeys(("train/loss", *state.get("curves", [metric]))), "Machine": MACHINE}
-    sections |= {title: [panels.LinePlot(title=n, x="step", y=[n]) for n in names] for title, names in curves.items()}
+    result, curves, group = panels.SummaryMetric(state.metric), read_curves(finished, state), state.wandb["group"]
+    columns = [*(_config_column(panels, name) for name in state.varied), panels.ParallelCoordinatesPlotColumn(result)]
+    sections = {
+        "Comparison": [
+            panels.ParallelCoordinatesPlot(columns=columns),
+            panels.BarPlot(title=state.metric, metrics=[state.metric]),
+        ],
+        "Learning": [_panel(panels, c) for c in curves if not c.is_machine and (c.is_line or c.name != state.metric)],
+        "Machine": [_panel(panels, curve) for curve in curves if curve.is_machine],
+    }
     return workspaces.Workspace(
         entity=entity,
-        project=where["project"] or os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
-        name=where["group"],
-        sections=[workspaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()],
-        runset_settings=workspaces.RunsetSettings(filters=workspaces.And(workspaces.Metric("Group") == where["group"])),
+        project=state.wandb["project"] or os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
+        name=re.sub(r"[^\w.\-]", " ", group),  # wandb refuses symbols, even = and +
+        sections=[
+            workspaces.Section(name=name, panels=shown, is_open=True) for name, shown in sections.items() if shown
+        ],
+        runset_settings=workspaces.RunsetSettings(filters=workspaces.And(workspaces.Metric("Group") == group)),
     )
 
 

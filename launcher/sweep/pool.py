@@ -9,7 +9,7 @@ from typing import Self
 from launcher.errors import UserError
 from launcher.launch.group import Job, Outcome, RankGroup
 from launcher.launch.plan import Plan
-from launcher.sweep.search import Trial
+from launcher.sweep.state import Trial
 
 SECONDS_TO_SAVE = 30
 CORES_PER_SLOT = 4

@@ -4,28 +4,13 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from typing import Any
 
 from launcher.errors import UserError, optional_import
+from launcher.sweep.distributions import EDGE, MOST_TRIALS
 from launcher.sweep.spec import Spec
-
-EDGE = 1e-3  # keeps a normal distribution's inverse finite
-MOST_TRIALS = 10_000
-
-
-@dataclass
-class Trial:
-    number: int
-    values: dict[str, Any]
-    units: dict[str, Any] = field(default_factory=dict)  # the point in optuna's search space
-    status: str = "waiting"  # running, finished or failed
-    reason: str = ""
-    result: float | None = None
-
-    @property
-    def folder_name(self) -> str:
-        return f"trial-{self.number:03d}"
+from launcher.sweep.state import Trial
 
 
 def trial_count(spec: Spec) -> int:
@@ -54,17 +39,26 @@ def suggest(spec: Spec, earlier: Sequence[Trial]) -> Trial:
     """The next trial of a Bayesian search. The study is rebuilt each time, so the sweep's own file is all its state."""
     optuna = optional_import("optuna", "optuna")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space = {
-        name: optuna.distributions.CategoricalDistribution(range(len(parameter.choices)))
-        if parameter.choices
-        else optuna.distributions.FloatDistribution(EDGE, 1 - EDGE)
-        for name, parameter in spec.parameters.items()
-    }
-    sampler = optuna.samplers.TPESampler(seed=len(earlier), n_startup_trials=min(10, max(3, trial_count(spec) // 3)))
-    study = optuna.create_study(direction=spec.metric.goal, sampler=sampler)
+    space, prior, draw = {}, {}, random.Random(len(earlier))
+    for name, parameter in spec.parameters.items():
+        if parameter.choices:
+            shares = parameter.probabilities or [1.0] * len(parameter.choices)
+            space[name] = optuna.distributions.CategoricalDistribution([n for n, share in enumerate(shares) if share])
+            prior |= {name: parameter.index_at(draw.random())} if parameter.probabilities else {}
+        else:
+            space[name] = optuna.distributions.FloatDistribution(EDGE, 1 - EDGE)
+    at_random = min(10, max(3, trial_count(spec) // 3))
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=len(earlier), n_startup_trials=at_random))
+    costs = {trial.number: spec.metric.cost(trial.result) for trial in earlier if trial.result is not None}
+    if costs:  # as in wandb, a failure counts as the worst result so far
+        costs |= dict.fromkeys((trial.number for trial in earlier if trial.status == "failed"), max(costs.values()))
     for trial in earlier:
-        if trial.result is not None:
-            study.add_trial(optuna.trial.create_trial(params=trial.units, distributions=space, value=trial.result))
+        with suppress(KeyError, ValueError):  # no result yet, or a value whose probability is 0
+            study.add_trial(
+                optuna.trial.create_trial(params=trial.units, distributions=space, value=costs[trial.number])
+            )
+    if len(costs) < at_random:
+        study.enqueue_trial(prior)
     units = study.ask(space).params
     values = {name: p.choices[units[name]] if p.choices else p.at(units[name]) for name, p in spec.parameters.items()}
     return Trial(len(earlier), values, units)
