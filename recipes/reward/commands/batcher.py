@@ -2,18 +2,36 @@
 
 import queue
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
+from launcher.runtime.batching import micro_batches
+from recipes.common.packing.trees import related_groups
 from recipes.reward.data.encoding import Encoded
 from recipes.reward.model import RewardModel
 
-Waiting = tuple[list[Encoded], Future[list[Tensor]]]
+PASSES_PER_ROUND = 8
+
+
+@dataclass(eq=False)
+class Waiting:
+    texts: list[Encoded]
+    future: Future[list[Tensor]] = field(default_factory=Future)  # never marked as running, so it can be cancelled
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+
+
+Place = tuple[Waiting, int]  # one text of a request
 
 
 class Batcher:
-    """It never waits for company: whatever arrived during one batch makes the next."""
+    """It never waits for company: whatever arrived during one batch makes the next.
+
+    A batch is computed in rounds of a few passes, and a request that is cancelled has no part in the later ones.
+    """
 
     def __init__(self, model: RewardModel) -> None:
         self.model = model
@@ -21,24 +39,43 @@ class Batcher:
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, texts: list[Encoded]) -> Future[list[Tensor]]:
-        future: Future[list[Tensor]] = Future()
-        self.waiting.put((texts, future))
-        return future
+        request = Waiting(texts)
+        if texts:
+            self.waiting.put(request)
+        else:
+            request.future.set_result([])
+        return request.future
 
     def _work(self) -> None:
         while True:
             batch = [self.waiting.get()]
             batch += [self.waiting.get() for _ in range(self.waiting.qsize())]
-            self._answer([request for request in batch if request[1].set_running_or_notify_cancel()])
+            places = [(request, index) for request in batch for index in range(len(request.texts))]
+            for chosen in self._rounds([request.texts[index].ids for request, index in places]):
+                self._answer([places[n] for n in chosen if not places[n][0].future.done()])
 
-    def _answer(self, batch: list[Waiting]) -> None:
+    def _rounds(self, texts: list[np.ndarray]) -> list[np.ndarray]:
+        """Texts that can share a pass stay together: those with a common opening, or else those of a like length."""
+        costs, budget = np.array([len(text) for text in texts]), self.model.passes.budget
+        if not self.model.packs or costs.sum() <= PASSES_PER_ROUND * budget:
+            return micro_batches(np.argsort(costs), costs, PASSES_PER_ROUND * budget)
+        groups, costs = related_groups(texts, costs, budget)
+        rounds = micro_batches(np.arange(len(groups)), costs, PASSES_PER_ROUND * budget)
+        return [np.concatenate([groups[group] for group in chosen]) for chosen in rounds]
+
+    def _answer(self, places: list[Place]) -> None:
         try:
-            outputs = iter(self.model.outputs([text for texts, _ in batch for text in texts]))
+            outputs = self.model.outputs([request.texts[index] for request, index in places]) if places else []
         except Exception as error:
-            if len(batch) == 1:
-                batch[0][1].set_exception(error)
-            for request in batch if len(batch) > 1 else ():  # only the guilty request may fail
-                self._answer([request])
+            requests = list(dict.fromkeys(request for request, _ in places))
+            if len(requests) == 1:
+                with suppress(InvalidStateError):
+                    requests[0].future.set_exception(error)
+            for request in requests if len(requests) > 1 else ():  # only the guilty request may fail
+                self._answer([place for place in places if place[0] is request])
             return
-        for texts, future in batch:
-            future.set_result([next(outputs) for _ in texts])
+        for (request, index), output in zip(places, outputs, strict=True):
+            request.outputs[index] = output
+            if len(request.outputs) == len(request.texts):
+                with suppress(InvalidStateError):  # cancelled during this round
+                    request.future.set_result([request.outputs[n] for n in range(len(request.texts))])
