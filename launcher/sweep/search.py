@@ -39,7 +39,8 @@ def suggest(spec: Spec, earlier: Sequence[Trial]) -> Trial:
     """The next trial of a Bayesian search. The study is rebuilt each time, so the sweep's own file is all its state."""
     optuna = optional_import("optuna", "optuna")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space, prior, draw = {}, {}, random.Random(len(earlier))
+    space, draw = {}, random.Random(len(earlier))
+    prior: dict[str, int] = {}  # the first trials are random, and follow the probabilities
     for name, parameter in spec.parameters.items():
         if parameter.choices:
             shares = parameter.probabilities or [1.0] * len(parameter.choices)

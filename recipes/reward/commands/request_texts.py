@@ -32,7 +32,7 @@ def vllm_texts(body: dict[str, Any]) -> list[Text]:
         return [chat_of({"tools": body.get("tools")}, required_messages(messages, "messages"))]
     if isinstance(given, str) or _is_list_of(given, str):
         return strings(given, "input")
-    lists = given if _is_list_of(given, list) else [given]
+    lists: Any = given if _is_list_of(given, list) else [given]
     if not all(ids and _is_list_of(ids, int) and 0 <= min(ids) <= max(ids) < 2**31 for ids in lists):
         raise BrokenRow("`input` should be a string, a list of token ids, or a list of either; or send `messages`")
     return [np.array(ids, np.int32) for ids in lists]
