@@ -71,13 +71,12 @@ class AgentCommand:
 
     def flags(self, config: dict[str, Any]) -> list[str]:
         config = _as_served(config)
-        joined = {name: f"--{name}={value}" for name, value in config.items()}
+        joined = {name: _joined(name, value) for name, value in config.items()}
+        switched = {name: [f"--{name}"] if value else [] for name, value in config.items() if isinstance(value, bool)}
         macros = dict.fromkeys(JSON_MACROS, [json.dumps(config)]) | {  # --settings takes the text as it does the file
-            "${args}": list(joined.values()),
-            "${args_no_equals}": [word for name, value in config.items() for word in (f"--{name}", str(value))],
-            "${args_no_boolean_flags}": [
-                f"--{name}" if value is True else joined[name] for name, value in config.items() if value is not False
-            ],
+            "${args}": [*words for words in joined.values()],
+            "${args_no_equals}": [*(f"--{name}", str(value)) for name, value in config.items()],
+            "${args_no_boolean_flags}": [*words for words in (joined | switched).values()],
         }
         return [part for word in self.arguments for part in macros.get(word, [word])]
 
@@ -94,6 +93,12 @@ class AgentCommand:
         parser.add_argument("--nproc_per_node", "--nproc-per-node", default="1")
         count = parser.parse_known_args(self.launch)[0].nproc_per_node
         return Outer(environment, None, {"num_processes": count} if count.isdigit() else {"gpu_ids": "all"})
+
+
+def _joined(name: str, value: Any) -> list[str]:
+    """An agent passes a whole section as one flag. A flag for each of its settings means the same, and reads better."""
+    is_section = isinstance(value, dict) and "." not in name
+    return [f"--{name}.{key}={item}" for key, item in value.items()] if is_section else [f"--{name}={value}"]
 
 
 def _as_served(value: Any) -> Any:

@@ -64,6 +64,9 @@ def _plot(curve: Curve, colours: dict[Path, str]) -> str:
         axes = figure.add_axes((0.14, 0.15, 0.83, 0.75))
         axes.spines[["top", "right"]].set_visible(False)
         for place, (run, points) in reversed(list(enumerate(curve.points.items(), 1))):  # the best on top
+            if curve.is_line and len(points) == 1:  # a fitted head among trials that take steps
+                axes.axhline(points[0][1], color=colours[run], linewidth=1.2, linestyle="--")
+                continue
             xs, ys = zip(*_with_breaks(points), strict=True) if curve.is_line else ([place], [points[0][1]])
             axes.plot(xs, ys, color=colours[run], linewidth=1.2, marker="o" if len(points) < 12 else "", markersize=4)
         axes.set(title=curve.name, xlabel=curve.axis if curve.is_line else "trials, the best first")

@@ -131,10 +131,14 @@ def rank(folders: Sequence[Path], metric: Metric) -> list[Entry]:
         key = json.dumps([shared, (run_folder.read_summary(folder) or {}).get("inputs")], sort_keys=True)
         groups.setdefault(key, (shared, []))[1].append(_result(folder, settings.get("seed"), metric.name))
 
-    def cost(one: Result | Entry) -> float:
-        return metric.cost(one.value)
+    def place(value: float, runs: list[Path]) -> tuple[float, float]:
+        """Accuracies often tie."""
+        return metric.cost(value), fmean(figures(run).get("validation/loss", math.inf) for run in runs)
 
-    return sorted((_entry(shared, sorted(results, key=cost)) for shared, results in groups.values()), key=cost)
+    for _, results in groups.values():
+        results.sort(key=lambda result: place(result.value, [result.folder]))
+    entries = (_entry(shared, results) for shared, results in groups.values())
+    return sorted(entries, key=lambda entry: place(entry.value, entry.folders))
 
 
 def _paired_p_value(best: Entry, entry: Entry) -> float | None:

@@ -14,7 +14,7 @@ from recipes.common.packing.trees import related_groups
 from recipes.reward.data.encoding import Encoded
 from recipes.reward.model import RewardModel
 
-PASSES_PER_ROUND = 8
+PASSES_PER_ROUND = 4
 
 
 @dataclass(eq=False)

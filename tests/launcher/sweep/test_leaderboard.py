@@ -110,6 +110,12 @@ def test_a_sweep_is_ranked_by_its_own_metric_and_its_best_link_is_no_trial(metri
     assert sorted(row["runs"] for row in rows) == ["trial-000", "trial-001"]
 
 
+def test_a_tie_goes_to_the_lower_loss(tmp_path):
+    for name, loss in (("a", 0.6), ("b", 0.5)):
+        write_run(tmp_path / name, {ACCURACY: 0.75, LOSS: loss}, {"rate": name})
+    assert [row["runs"] for row in board(tmp_path)] == ["b", "a"]
+
+
 def test_text_in_the_leaderboard_is_no_formula(tmp_path):
     leaderboard.write_csv(tmp_path / "a.csv", ["a", "b"], [["=1+1", -0.5]])
     assert (tmp_path / "a.csv").read_text() == "a,b\n'=1+1,-0.5\n"
