@@ -1,5 +1,6 @@
 """What the server's clients send to be scored: strings, token ids or messages."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -53,12 +54,14 @@ class Rollouts:
         if not isinstance(text, np.ndarray) or text.max() >= self.known:
             return text
         starts = np.flatnonzero(np.isin(text, self.special))
-        pieces = (self._special_and_text(text[a:b]) for a, b in itertools.pairwise([*starts, len(text)]))
+        decoded = functools.cache(self._special_and_text)  # padding repeats one piece thousands of times
+        pieces = (decoded(text[a:b].tobytes()) for a, b in itertools.pairwise(np.append(starts, len(text))))
         whole = self.encoder.defuse(self.encoder.decode(text[: starts[0]] if len(starts) else text)) + "".join(pieces)
         return whole if self.form.matches(whole) else text
 
-    def _special_and_text(self, ids: np.ndarray) -> str:
+    def _special_and_text(self, piece: bytes) -> str:
         """A special token that a policy only spelled, with ordinary tokens, stays ordinary text."""
+        ids = np.frombuffer(piece, np.int32)
         special = self.encoder.decode(ids[:1])
         rest = self.encoder.decode(ids).removeprefix(special).removeprefix(self.space)
         return special + str(self.encoder.defuse(rest))
