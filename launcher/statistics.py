@@ -13,6 +13,7 @@ from launcher.storage import atomic, read_versioned
 
 FORMAT_VERSION = 1
 ROW_SCORES = "row_scores.json"
+Z_975 = 1.959964
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,21 @@ def standard_error(values: np.ndarray, clusters: np.ndarray) -> tuple[float, int
 
 def t_975(freedom: float) -> float:
     return float(special.stdtrit(max(freedom, 1), 0.975))
+
+
+def wilson_interval(share: float, count: float, quantile: float = Z_975) -> tuple[float, float]:
+    centre = share + quantile**2 / (2 * count)
+    radius = quantile * math.sqrt(max(share * (1 - share), 0) / count + quantile**2 / (4 * count**2))
+    shrink = 1 + quantile**2 / count
+    return max((centre - radius) / shrink, 0.0), min((centre + radius) / shrink, 1.0)
+
+
+def share_interval(values: np.ndarray, clusters: np.ndarray) -> tuple[float, float]:
+    """Wilson's, for values from 0 to 1, with as many independent rows as would give the same standard error."""
+    share, (error, freedom) = float(values.mean()), standard_error(values, clusters)
+    if freedom + 1 == len(values) or not 1e-9 < error < math.inf:
+        return wilson_interval(share, freedom + 1)
+    return wilson_interval(share, min(share * (1 - share) / error**2, len(values)), t_975(freedom))
 
 
 def paired_test(first: np.ndarray, second: np.ndarray, clusters: np.ndarray) -> Paired:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from recipes.common.data.sources import Source, content_digest
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import RecipeRecord, SavedModel
-from recipes.common.settings import DEFAULT_MODEL, TextRunSettings, Tuning
+from recipes.common.settings import DEFAULT_MODEL, LoraSettings, TextRunSettings, Tuning
 from recipes.common.text.encoder import Encoder, load_tokenizer
 
 
@@ -36,18 +37,23 @@ def _earlier_run[Details: RecipeRecord](
 ) -> SavedModel[Details] | None:
     if not (run := settings.model.init_from):
         return None
-    if settings.output_dir and run.resolve().is_relative_to(settings.output_dir.resolve()):
+    if settings.output_dir and Path(run).resolve().is_relative_to(settings.output_dir.resolve()):
         raise UserError("--model.init_from is inside --output_dir, which this run would replace. Use a new folder.")
     saved = SavedModel.of(run, kind)
-    was, lora = saved.record.backbone.tuning, saved.record.lora
-    if was not in ("frozen", tuning):
+    was = saved.record.backbone.tuning
+    if "frozen" not in (was, tuning) and was != tuning:
         raise UserError(f"{run} was trained as `{was}`. Train the same way, or export it and name that.")
-    if was == "lora" and lora != settings.lora:
-        raise UserError(
-            f"{run} has another adapter. Pass --lora.rank {lora.rank} --lora.alpha {lora.alpha} "
-            f"--lora.targets {','.join(lora.targets)}."
-        )
     return saved
+
+
+def _adapter(settings: TextRunSettings, earlier: SavedModel[Any] | None) -> LoraSettings:
+    """An earlier run's adapter keeps its shape."""
+    if not earlier or earlier.record.backbone.tuning != "lora":
+        return settings.lora
+    for name, value in settings.lora:
+        if value not in (getattr(LoraSettings(), name), was := getattr(earlier.record.lora, name)):
+            raise UserError(f"The adapter of {settings.model.init_from} has {name} {was}. Drop --lora.{name}.")
+    return earlier.record.lora
 
 
 def open_model[Details: RecipeRecord](
@@ -64,7 +70,7 @@ def open_model[Details: RecipeRecord](
     length = base.max_length(settings.data.max_length, default_length)
     shape |= {"padded": padding != "none", "pad_to": length if padding == "max_length" else None}
     shape |= {"vocabulary": len(encoder.tokenizer), "plain": model.plain, "attention": model.attention}
-    spec = BackboneSpec(base, world.precision, tuning, model.quantization, settings.lora, **shape)
+    spec = BackboneSpec(base, world.precision, tuning, model.quantization, _adapter(settings, earlier), **shape)
     return Opening(spec, encoder, length, earlier)
 
 
@@ -83,7 +89,7 @@ def open_run(
         "tokenizer or template": opening.encoder.fingerprint,
     }
     inputs |= {f"{split} data": content_digest(found) for split, found in sources.items()}
-    with Run(settings, world, inputs, counts, former_inputs) as run:
+    with Run(settings.model_copy(update={"lora": opening.spec.lora}), world, inputs, counts, former_inputs) as run:
         if world.is_main:
             write_skipped(run.folder, skipped)
         yield run

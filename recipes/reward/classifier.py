@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from recipes.common.packing.trees import pad
 from recipes.common.settings import ModelSettings
 from recipes.common.text.encoder import Encoder, load_tokenizer
 from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.network import HeadOnBackbone, Network
+from recipes.reward.network import HeadOnBackbone
+from recipes.reward.readout import Readout
 
 
 class PairEncoder(Encoder):
@@ -39,7 +41,20 @@ class StockClassifier:
     """Runs the model's own forward pass and pooling."""
 
     model: Any
+    spec: BackboneSpec
     separator: int | None  # after the first one, an encoder's second segment begins
+
+    @property
+    def readout(self) -> Readout:
+        """Its score stands in for features, under a layer that no model has."""
+        return Readout((0,))
+
+    @property
+    def weight_AH(self) -> Tensor:
+        return torch.ones(1, 1)
+
+    def features(self, readout: Readout, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Tensor:
+        return self(texts, reads)[:, None].expand(-1, len(readout.channels), -1)
 
     def __call__(self, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Tensor:
         if any(len(positions) > 1 for positions in reads):
@@ -57,6 +72,9 @@ class StockClassifier:
         return self.model(**{k: torch.from_numpy(v).long().to(self.model.device) for k, v in inputs.items()}).logits
 
 
+type Network = HeadOnBackbone | StockClassifier
+
+
 def load_classifier(
     name: str, device: torch.device, precision: Precision, max_length: int | None, cache_dir: Path
 ) -> tuple[Network, RowEncoder]:
@@ -70,7 +88,8 @@ def load_classifier(
     limit = base.max_length(max_length, min(4096, tokenizer.model_max_length))
     rows = RowEncoder(encoder, limit, base.text_config.vocab_size)
     if base.packs:
-        return HeadOnBackbone(Backbone(spec, device, model.base_model), model.score.weight.float()), rows
+        backbone = partial(Backbone, spec, device, model.base_model)
+        return HeadOnBackbone(backbone, spec, model.score.weight.float(), Readout((base.layers,))), rows
     if not is_encoder:
         model.config.get_text_config().pad_token_id = None
-    return StockClassifier(model, tokenizer.sep_token_id if is_encoder else None), rows
+    return StockClassifier(model, spec, tokenizer.sep_token_id if is_encoder else None), rows

@@ -109,7 +109,7 @@ class Targets:
         return cls(
             len(examples),
             to_device(np.repeat(np.arange(len(examples)), counts), device),
-            to_device(np.isin(kinds, (Kind.PAIR, Kind.RANKING)), device),
+            to_device(examples.relative, device),
             Comparisons(*_columns(comparisons, "lfllff?", device)),
             Stages(*_columns(stages, "lfll", device)),
             Marks(*_columns(thumbs, "lflf", device)),

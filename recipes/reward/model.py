@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,14 @@ from recipes.common.data.rows import BrokenRow
 from recipes.common.model.saved import SavedModel, chosen_precision, model_folder
 from recipes.common.packing.trees import related_groups
 from recipes.common.text.messages import Message
-from recipes.reward.classifier import load_classifier
+from recipes.reward.classifier import Network, load_classifier
 from recipes.reward.data import texts as row_texts
 from recipes.reward.data.encoding import Encoded, RowEncoder
 from recipes.reward.data.records import Text
+from recipes.reward.evaluation.length import LengthTrend
 from recipes.reward.losses import Objective
-from recipes.reward.network import HEAD, HeadOnBackbone, Network, RewardRecord
+from recipes.reward.network import DOUBTS, HEAD, HeadOnBackbone, RewardRecord, is_stock_model, saved_rows
+from recipes.reward.readout import Header, answer_header, answer_lengths
 from recipes.reward.settings import ScoringSettings
 
 Prompt = str | list[Message]
@@ -38,10 +41,11 @@ class RewardModel:
     network: Network
     rows: RowEncoder
     objective: Objective
-    passes: PassRunner
-    attributes: list[str] = field(default_factory=list)
-    scores_steps: bool = False
-    statistics: tuple[float, float] | None = None  # the training rewards' mean and spread
+    device: torch.device
+    saved: SavedModel[RewardRecord] | None = None  # a stock classifier has none
+    correction: LengthTrend | None = None  # taken out of every output
+    world: World | None = None
+    budget: int | None = None
 
     @classmethod
     def load(
@@ -51,53 +55,88 @@ class RewardModel:
         *,
         precision: Precision | None = None,
         max_length: int | None = None,
+        correct_length: bool = False,
         base: str | None = None,
         cache_dir: Path | None = None,
         plan: Plan | None = None,
+        lazily: bool = False,
     ) -> RewardModel:
         """Load a run, or any one-label classifier. The default device is this rank's GPU, or else the freest."""
         device, cache_dir = torch.device(device or _default_device()), cache_dir or default_cache_dir()
         if device.type == "cuda":
             check_kernels(device, str(device))
-        if model_folder(run) is None and not (Path(run) / "summary.json").exists():
+        saved = None if is_stock_model(run) else SavedModel.of(run, RewardRecord)
+        correction = saved.details.length_trend if saved and correct_length else None
+        if correct_length and not correction:
+            raise UserError(f"{run} has no length correction, which training fits. Train it again, or do without.")
+        if not saved:
             network, rows = load_classifier(str(run), device, precision or "fp32", max_length, cache_dir)
-            return cls(network, rows, Objective(torch.ones(1), torch.ones(1)), PassRunner(device))
-        saved = SavedModel.of(run, RewardRecord)
-        spec, details = saved.spec(saved.base(cache_dir, base), precision), saved.details
-        vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
-        max_length = spec.base.max_length(max_length, details.max_length)
-        return cls(
-            HeadOnBackbone(saved.backbone(spec, device, plan), saved.tensors(HEAD)["weight"].to(device)),
-            RowEncoder(saved.encoder(), max_length, vocabulary, details.truncation),
-            Objective(torch.tensor(details.attribute_weights), torch.tensor(details.attribute_spreads)),
-            PassRunner(device),
-            details.attributes,
-            details.steps,
-            (details.reward_mean, details.reward_std),
-        )
+            objective = Objective(torch.ones(1), torch.ones(1))
+        else:
+            spec, details = saved.spec(saved.base(cache_dir, base), precision), saved.details
+            rows = saved_rows(saved, spec, max_length)
+            readout, weight = details.readout(spec.layers or spec.base.layers, rows), saved.tensors(HEAD)["weight"]
+            network = HeadOnBackbone(partial(saved.backbone, spec, device, plan), spec, weight.to(device), readout)
+            objective = Objective(torch.tensor(details.attribute_weights), torch.tensor(details.attribute_spreads))
+        if isinstance(network, HeadOnBackbone) and not lazily:
+            network.backbone = network.load()
+        return cls(network, rows, objective, device, saved, correction)
 
     @classmethod
-    def for_command(cls, settings: ScoringSettings, world: World) -> RewardModel:
+    def for_command(cls, settings: ScoringSettings, world: World, *, lazily: bool = False) -> RewardModel:
         """In the precision that it was trained in, unless the user chose another."""
         model = cls.load(
             settings.run,
             world.device,
             precision=chosen_precision(settings, world) if model_folder(settings.run) else world.precision,
             max_length=settings.max_length,
+            correct_length=settings.correct_length,
             base=settings.base,
             cache_dir=settings.cache_dir,
             plan=world.plan,
+            lazily=lazily,
         )
-        budget = settings.micro_batch_tokens
-        if isinstance(model.network, HeadOnBackbone):
-            model.passes = model.network.backbone.pass_runner(world, budget, chosen=bool(budget))
-        else:
-            model.passes = PassRunner(world.device, world, budget)
-        return model
+        return replace(model, world=world, budget=settings.micro_batch_tokens)
+
+    @cached_property
+    def passes(self) -> PassRunner:
+        if self.world and isinstance(self.network, HeadOnBackbone):
+            return self.network.backbone.pass_runner(self.world, self.budget, chosen=bool(self.budget))
+        return PassRunner(self.device, self.world, self.budget)
 
     @property
     def packs(self) -> bool:
-        return isinstance(self.network, HeadOnBackbone) and self.network.backbone.packed
+        return self.network.spec.packed
+
+    @property
+    def attributes(self) -> list[str]:
+        return self.saved.details.attributes if self.saved else []
+
+    @property
+    def scores_steps(self) -> bool:
+        return bool(self.saved and self.saved.details.steps)
+
+    @property
+    def statistics(self) -> tuple[float, float] | None:
+        """The training rewards' mean and spread."""
+        return (self.saved.details.reward_mean, self.saved.details.reward_std) if self.saved else None
+
+    def doubts(self) -> Tensor | None:
+        """[doubts, width]: see `LinearFit.doubts`. Only a head that was fitted has them."""
+        if not self.saved or not (self.saved.folder / DOUBTS).is_file():
+            return None
+        return self.saved.tensors(DOUBTS)["doubts"].to(self.device)
+
+    @cached_property
+    def _header(self) -> Header:
+        return answer_header(self.rows)
+
+    def corrected(self, outputs_RA: Tensor, texts: Sequence[Encoded]) -> Tensor:
+        """Columns beyond the attributes stay as they are."""
+        if not self.correction:
+            return outputs_RA
+        lengths = np.concatenate([answer_lengths(text.ids, text.reads, self._header) for text in texts])
+        return self.correction.removed_from(outputs_RA, lengths)
 
     def encode(self, texts: Sequence[Text]) -> list[Encoded]:
         (encoded,) = self.rows.encode([texts], together=False) if texts else [[]]
@@ -117,6 +156,7 @@ class RewardModel:
         results: dict[int, Tensor] = {}
         for chosen, outputs in self.passes.map(compute, np.arange(len(texts)), costs, grouping=grouping):
             counts = [len(texts[index].reads) for index in chosen]
+            outputs = self.corrected(outputs, [texts[index] for index in chosen])
             results.update(zip(chosen.tolist(), outputs.split(counts), strict=True))
         return [results[index] for index in range(len(texts))]
 

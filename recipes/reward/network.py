@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.run_folder import SUMMARY
+from launcher.storage import digest, file_digest
 from recipes.common.model.backbone import Backbone
-from recipes.common.model.saved import RecipeRecord
+from recipes.common.model.loading import BackboneSpec
+from recipes.common.model.saved import ADAPTER, WEIGHTS, RecipeRecord, SavedModel, model_folder
 from recipes.common.settings import Truncation
+from recipes.reward.data.encoding import RowEncoder
+from recipes.reward.evaluation.length import LengthTrend
+from recipes.reward.readout import Readout, answer_header
 
 HEAD = "head.safetensors"
-# From texts and their read positions to [reads, attributes].
-type Network = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], Tensor]
+DOUBTS = "uncertainty/doubts.safetensors"
 
 
 @dataclass(frozen=True)
@@ -26,13 +33,45 @@ class RewardRecord(RecipeRecord):
     steps: bool
     reward_mean: float
     reward_std: float
+    pooled_layers: list[int] | None = None  # whose last state and mean over the answer the head reads
+    length_trend: LengthTrend | None = None
+
+    def readout(self, last_layer: int, rows: RowEncoder) -> Readout:
+        return Readout(tuple(self.pooled_layers), answer_header(rows)) if self.pooled_layers else Readout((last_layer,))
 
 
-@dataclass(frozen=True)
+def is_stock_model(name: str | Path) -> bool:
+    """As opposed to a run, finished or not."""
+    return model_folder(name) is None and not (Path(name) / SUMMARY).exists()
+
+
+def saved_rows(saved: SavedModel[RewardRecord], spec: BackboneSpec, max_length: int | None = None) -> RowEncoder:
+    vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
+    max_length = spec.base.max_length(max_length, saved.details.max_length)
+    return RowEncoder(saved.encoder(), max_length, vocabulary, saved.details.truncation)
+
+
+def trained_fingerprint(saved: SavedModel[RewardRecord], spec: BackboneSpec) -> str | None:
+    """Of what the run has changed in its backbone, if anything."""
+    files = [saved.folder / name for name in (ADAPTER, WEIGHTS) if (saved.folder / name).is_file()]
+    return digest([file_digest(path) for path in files], spec.tuning, spec.lora.alpha) if files else None
+
+
+@dataclass
 class HeadOnBackbone:
-    backbone: Backbone
+    load: Callable[[], Backbone]  # called at first need, which a full cache spares
+    spec: BackboneSpec
     weight_AH: Tensor
+    readout: Readout
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        return self.load()
+
+    def features(self, readout: Readout, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Tensor:
+        with torch.autocast(self.backbone.device.type, enabled=False):
+            return readout.features(self.backbone, texts, reads)
 
     def __call__(self, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray]) -> Tensor:
         with torch.autocast(self.backbone.device.type, enabled=False):  # a caller's autocast must not round the head
-            return self.backbone(self.backbone.collate(texts, reads)).float() @ self.weight_AH.T
+            return self.features(self.readout, texts, reads).flatten(1).float() @ self.weight_AH.T

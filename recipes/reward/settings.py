@@ -1,8 +1,9 @@
 """The reward recipe's settings. Imports no torch."""
 
+import os
 from typing import ClassVar, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from launcher.settings.base import Folder, Goal, Location, NumberMap, Section, TrainSettings, option
 from recipes.common.settings import (
@@ -17,12 +18,19 @@ from recipes.common.settings import (
 from recipes.reward.data.settings import FeedbackSettings
 
 LEARNING_RATES = frozendict(linear=1e-3, lora=2e-4, full=1e-5)
+ROW_FORMATS = ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: standard output)"
 
 
 class RewardModelSettings(ModelSettings):
     head: Literal["linear", "lora", "full"] = option("linear", "what trains: the head alone, LoRA too, or everything")
     layer: Literal["auto", "last"] | PositiveInt = option(
-        "auto", "or a number: the layer to read; auto tries several for a linear head, and is last otherwise"
+        "auto", "or a number: the layer to read; auto tries several when it fits a head, and is last otherwise"
+    )
+    pooling: Literal["last", "last_and_mean"] = option(
+        "last", "last_and_mean also reads the mean over the answer, at five layers; it cannot be exported"
+    )
+    init_from: Location | None = option(  # type: ignore[assignment]
+        None, "continue a run, an export or a published reward model"
     )
     head_init: Literal["zero", "fit"] | None = option(
         None, "fit starts the loop from the fitted linear head (default for lora, unless epochs or steps are given)"
@@ -36,6 +44,14 @@ class RewardModelSettings(ModelSettings):
 class RewardDataSettings(FeedbackSettings, DataSettings):
     truncation: Truncation = option("left", "left drops the oldest context, right the end; none refuses long rows")
     split_seed: int = option(0, "decides the hold-out; --seed never does", ge=0)
+    weights: NumberMap = option({}, "how much each training source counts in the loss: a.jsonl=3,b.jsonl=1")
+
+    @field_validator("weights")
+    @classmethod
+    def _check_weights(cls, weights: dict[str, float]) -> dict[str, float]:
+        if any(weight < 0 or not name for name, weight in weights.items()):
+            raise ValueError("write it as name=weight, with weights of 0 or more")
+        return {os.path.abspath(name) if os.path.exists(name) else name: weight for name, weight in weights.items()}
 
 
 class LossSettings(Section):
@@ -70,16 +86,18 @@ class RewardSettings(TextRunSettings):
     @property
     def _asks_for_steps(self) -> bool:
         train = self.train
-        given = (train.epochs, train.max_steps, train.learning_rate, self.model.init_from)
+        given = (train.epochs, train.max_steps, train.learning_rate)
         return self.model.head != "linear" or any(value is not None for value in given)
 
     @model_validator(mode="after")
     def _check_solver(self) -> Self:
         if self.train.solver == "fit" and self._asks_for_steps:
             raise ValueError(
-                "--train.solver fit takes a linear head, and no epochs, steps, learning rate or init_from. "
+                "--train.solver fit takes a linear head, and no epochs, steps or learning rate. "
                 "Drop those, or pass --train.solver adamw."
             )
+        if self.model.pooling != "last" and self.model.head != "linear":
+            raise ValueError(f"--model.pooling {self.model.pooling} takes a linear head. Drop it, or --model.head.")
         self.model.check_trainable(self.model.tuning, "--model.head")
         return self
 
@@ -99,21 +117,50 @@ class ScoringSettings(SavedRunSettings):
     run: Location = option(..., "a run's folder, or any Hugging Face one-label classifier")
     max_length: int | None = option(None, "tokens per text (default: as in training)", ge=2)
     micro_batch_tokens: int | None = option(None, "tokens per forward pass", ge=1)
+    correct_length: bool = option(False, "take out the part of a reward that the answer's length predicts")
 
 
-class EvaluateSettings(ScoringSettings):
+class MeasuringSettings(ScoringSettings):
+    file: Location = option(..., "file, folder, glob or hub data set")
+    keep_leaked: bool = option(False, "count rows that were trained on, too")
+    data: FeedbackSettings = FeedbackSettings()
+
+
+class EvaluateSettings(MeasuringSettings):
     """Measure a model on labelled rows."""
 
-    file: Location = option(..., "file, folder, glob or hub data set")
     output: Folder | None = option(None, "write the figures to this JSON file, and a page beside it")
-    data: FeedbackSettings = FeedbackSettings()
+
+
+class CompareSettings(MeasuringSettings):
+    """Test whether one model is more accurate than another, on the same rows."""
+
+    other: Location = option(..., "the model that may be better: a run, or a classifier")
+    output: Folder | None = option(None, "write the result to this JSON file")
+
+
+class AuditSettings(SavedRunSettings):
+    """Rank a run's training rows by how likely their label is wrong."""
+
+    output: Folder | None = option(None, ROW_FORMATS)
+    count: int | None = option(None, "write only this many rows (default: all)", ge=1)
+
+
+class SelectSettings(ScoringSettings):
+    """Pick the unlabelled pairs that are most worth labelling."""
+
+    pool: Location = option(..., "rows with two or more answers: file, folder, glob or hub data set")
+    count: int = option(200, "rows to pick", ge=1)
+    output: Folder | None = option(None, ROW_FORMATS)
+    data: FileSettings = FileSettings()
 
 
 class ScoreSettings(ScoringSettings):
     """Write each row again with its scores."""
 
     file: Location = option(..., "file, folder, glob or hub data set")
-    output: Folder | None = option(None, ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: standard output)")
+    output: Folder | None = option(None, ROW_FORMATS)
+    uncertainty: bool = option(False, "add how far the training labels leave each result open, as a standard deviation")
     standardize: bool = option(False, "subtract the training rewards' mean and divide by their spread")
     data: FileSettings = FileSettings()
 

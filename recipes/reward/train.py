@@ -1,56 +1,68 @@
 """Training a reward model, top to bottom."""
 
-import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
 from launcher import console
-from launcher.errors import UserError
-from launcher.run_folder import REPORT
+from launcher.run_folder import CHECKPOINTS, read_summary
 from launcher.runtime.world import World
 from launcher.training.loop import train
 from launcher.training.run import Run, show_settings
 from recipes.common import format_1
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
-from recipes.common.model.base_model import BaseModel
 from recipes.common.model.loading import BackboneSpec
-from recipes.common.model.saved import SavedModel, save_backbone
 from recipes.common.opening import open_model, open_run
+from recipes.reward.conclusion import Outcome, conclude
 from recipes.reward.data.account import show_checks
 from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.load import Data, load_data, shared_prompts
-from recipes.reward.data.records import Kind
-from recipes.reward.evaluation.report import write_report
-from recipes.reward.linear.features import candidate_layers
-from recipes.reward.linear.selection import LinearHead, cached_features, choose_head
+from recipes.reward.linear.features import Features, with_shallower
+from recipes.reward.linear.frozen import frozen_features
+from recipes.reward.linear.selection import HeadChoice, LinearHead
 from recipes.reward.losses import Objective
-from recipes.reward.network import HEAD, RewardRecord
+from recipes.reward.network import RewardRecord
+from recipes.reward.overlap.leaks import TrainedTexts
+from recipes.reward.readout import Readout
 from recipes.reward.settings import RewardSettings
+from recipes.reward.start import Start, find_start, readout_to_try, with_stock_start_as_base
 from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask
 
 DEFAULT_MAX_LENGTH = 4096
 
 
+@dataclass(frozen=True)
+class Setup:
+    """All that is decided before any weights are loaded."""
+
+    settings: RewardSettings
+    spec: BackboneSpec
+    readout: Readout
+    data: Data
+    objective: Objective
+    start: Start | None
+
+
 def train_reward_model(settings: RewardSettings, world: World) -> None:
     settings = settings.resolved()
-    opening = open_model(settings, world, RewardRecord, settings.model.tuning, DEFAULT_MAX_LENGTH)
+    as_format_1 = world.from_main(lambda: _resumes_format_1(settings))
+    opening = open_model(
+        with_stock_start_as_base(settings), world, RewardRecord, settings.model.tuning, DEFAULT_MAX_LENGTH
+    )
     base, earlier = opening.spec.base, opening.earlier
-    layers = _layers_to_try(settings, base, earlier)
-    spec = replace(opening.spec, layers=max(layers))
-    limits = opening.max_length, settings.data.truncation, max(spec.vocabulary, base.text_config.vocab_size)
+    limits = opening.max_length, settings.data.truncation, max(opening.spec.vocabulary, base.text_config.vocab_size)
     rows = RowEncoder(opening.encoder, limits[0], limits[2], limits[1])
-    data = load_data(settings, rows)
+    seen = TrainedTexts.of_run(earlier.folder) if earlier else TrainedTexts()
+    data = load_data(settings, rows, seen, as_format_1=as_format_1)
+    start = find_start(settings, opening, rows, data.train.attributes, seen, world)
+    readout = start.readout if start else readout_to_try(settings, base, rows, as_format_1)
     objective = Objective.for_data(data.train, settings.loss, world.device)
+    setup = Setup(settings, replace(opening.spec, layers=max(readout.layers)), readout, data, objective, start)
     if settings.dry_run:
-        _dry_run(settings, world, spec, layers, data, rows)
+        _dry_run(setup, world, rows)
         return
 
     former_inputs = partial(
@@ -58,128 +70,88 @@ def train_reward_model(settings: RewardSettings, world: World) -> None:
     )
     skipped = [row for whole in data.files.values() for row in whole.skipped()]
     with open_run(settings, world, opening, data.sources, data.counts(), skipped, former_inputs) as run:
-        task, linear, start_metrics = _build_task(settings, run, spec, layers, data, objective, earlier)
+        task, linear, start_metrics = _build_task(setup, run)
         if settings.train.solver == "fit":
             assert linear
-            metrics = _log_fit(run, task, linear)
+            metrics = _finish_fit(run, task, linear, start_metrics)
         else:
             metrics = train(task, run, start_metrics)
-        spec = replace(spec, layers=linear.layer if linear else spec.layers)
-        details = {"model": {"name": base.name, "revision": base.revision, "layer": spec.layers}}
-        run.save_model(task.model, partial(_write_model, task, spec, rows, _reward_statistics(task)))
-        _conclude(run, task, rows, metrics, details)
+        readout = linear.readout if linear else readout
+        spec, inherited = replace(setup.spec, layers=max(readout.layers)), {}
+        if earlier and spec.tuning == "frozen":  # the backbone stays as the earlier run left it
+            spec, inherited = replace(spec, tuning=earlier.record.backbone.tuning), earlier.weights()
+        conclude(run, Outcome(task, spec, rows, readout, linear, inherited), metrics)
 
 
-def _layers_to_try(settings: RewardSettings, base: BaseModel, earlier: SavedModel[RewardRecord] | None) -> list[int]:
-    layer = settings.model.layer
-    if earlier:
-        was = earlier.record.backbone.layers or base.layers
-        if layer not in ("auto", was) and (layer, was) != ("last", base.layers):
-            raise UserError(f"{settings.model.init_from} reads layer {was}. Drop --model.layer.")
-        return [was]
-    if isinstance(layer, str):
-        return candidate_layers(base) if (layer, settings.model.head) == ("auto", "linear") else [base.layers]
-    if layer > base.layers or (layer < base.layers and not base.can_be_cut):
-        allowed = f"1 to {base.layers}" if base.can_be_cut else "only its last layer"
-        raise UserError(f"--model.layer {layer} does not suit {base.name}, which offers {allowed}.")
-    return [layer]
+def _resumes_format_1(settings: RewardSettings) -> bool:
+    """Such a run must go on with the rows and the layer that it began with."""
+    folder = settings.output_dir
+    if not (settings.resume and folder and any(folder.glob(f"{CHECKPOINTS}/step-*"))):
+        return False
+    return "rows_leaked" not in (read_summary(folder) or {}).get("data", {"rows_leaked": 0})
 
 
-def _dry_run(
-    settings: RewardSettings, world: World, spec: BackboneSpec, layers: list[int], data: Data, rows: RowEncoder
-) -> None:
-    show_checks(data.files["train"], shared_prompts(data.train, data.validation), rows.encoder)
+def _dry_run(setup: Setup, world: World, rows: RowEncoder) -> None:
+    settings, spec, data = setup.settings, setup.spec, setup.data
+    show_checks(
+        data.files["train"], shared_prompts(data.train, data.files.get("validation", data.validation)), rows.encoder
+    )
     show_settings(settings, world)
     memory.show_estimate(spec, world.plan, settings.train, int(data.train.column("cost").max()))
     if spec.tuning == "frozen":
         reads = sum(len(whole.arrays["reads"]) for whole in data.files.values())
-        kept = len({*layers, *(layer for layer in candidate_layers(spec.base) if layer < max(layers))})
-        size = reads * kept * spec.base.text_config.hidden_size * spec.dtype.itemsize
+        size = reads * len(with_shallower(setup.readout, spec.base).channels) * spec.base.width * spec.dtype.itemsize
         console.say(f"Estimated feature cache: {size / 1e6:,.1f} MB on disk, in {settings.cache_dir}")
 
 
-def _build_task(
-    settings: RewardSettings,
-    run: Run,
-    spec: BackboneSpec,
-    layers: list[int],
-    data: Data,
-    objective: Objective,
-    earlier: SavedModel[RewardRecord] | None,
-) -> tuple[RewardTask[Any], LinearHead | None, dict[str, float]]:
+def _build_task(setup: Setup, run: Run) -> tuple[RewardTask[Any], LinearHead | None, dict[str, float]]:
     """The task, what was learned from frozen features if they were used, and the start's validation metrics."""
+    settings, spec, data, objective, start = setup.settings, setup.spec, setup.data, setup.objective, setup.start
     world, device, frozen = run.world, run.world.device, spec.tuning == "frozen"
-    fit = not earlier and (settings.train.solver == "fit" or settings.model.head_init == "fit")
-    linear, features = None, {}
+    fit = settings.train.solver == "fit" or settings.model.head_init == "fit"
+    earlier = start.run if start else None
+    linear, features, weight = None, {}, start.weight_AH if start else None
     if frozen or fit:
-        caches = cached_features(data, spec, layers, settings, run)
-        linear = world.from_main(partial(choose_head, caches["train"], data, layers, objective, settings, fit))
-        features = {cache.examples.arrays.key: cache.read(linear.layer) for cache in caches.values()}
-    if earlier and earlier.details.attributes != data.train.attributes:
-        raise UserError(f"{settings.model.init_from} has the attributes {earlier.details.attributes}. Use the same.")
+        store, done = frozen_features(list(data.files.values()), spec, setup.readout, earlier, settings, world)
+        run.summary["data"] |= done.counts()
+        if done.seconds:
+            run.side_metrics["speed/feature_tokens_per_second"] = done.tokens / done.seconds
+            run.side_metrics["speed/feature_seconds"] = done.seconds
+        of_train, seen = partial(Features.of_file, store, examples=data.train), start and start.seen.cover(data.train)
+        choice = HeadChoice(
+            of_train, data.train, objective, world, settings.data.split_seed, settings.train.l2, weight, seen
+        )
+        linear = choice.choose(setup.readout, fit=fit, curve=True)
+        channels, spec = linear.readout.channels, replace(spec, layers=max(linear.readout.layers))
+        features = {whole.arrays.key: Features.of_file(store, channels, whole) for whole in data.files.values()}
     scale = objective.spreads_A[:, None] * (linear.scale_H if linear else torch.ones(spec.base.width)).to(device)
-    weight = earlier.tensors(HEAD)["weight"] if earlier else linear.weight_AH if linear else None
-    head = Head(torch.zeros_like(scale) if weight is None else weight.to(device), scale)
-    if frozen:
-        return FeatureTask(data, head, objective, features), linear, {}
+
+    def head_with(weight_AH: torch.Tensor | None) -> Head:
+        return Head(torch.zeros_like(scale) if weight_AH is None else weight_AH.to(device), scale)
+
+    task: RewardTask[Any] = FeatureTask(data, head_with(weight), objective, features)
     # A new adapter changes nothing yet, so the frozen features give the start's figures.
-    start_metrics = FeatureTask(data, head, objective, features).evaluate() if fit else {}
+    start_metrics = task.evaluate() if start and linear else {}
+    if fit and linear:
+        fitted = FeatureTask(data, head_with(linear.weight_AH), objective, features)
+        metrics = fitted.evaluate()
+        if world.from_main(lambda: start_metrics and start_metrics["validation/loss"] < metrics["validation/loss"]):
+            console.say("Keeping the head that this run began with, whose validation loss is lower than the fit's.")
+        else:
+            task, start_metrics = fitted, metrics
+    if frozen:
+        return task, linear, start_metrics
     backbone, passes = training_backbone(spec, settings, world, earlier.weights() if earlier else None)
-    return BackboneTask(data, head, objective, backbone, passes), linear, start_metrics
+    task = BackboneTask(data, task.head, objective, backbone, passes)
+    return task, linear, task.evaluate() if start and not linear and not run.checkpoint else start_metrics
 
 
-def _log_fit(run: Run, task: RewardTask[Any], linear: LinearHead) -> dict[str, float]:
-    assert linear.chosen
+def _finish_fit(run: Run, task: RewardTask[Any], linear: LinearHead, metrics: dict[str, float]) -> dict[str, float]:
+    assert linear.l2
     for step, (layer, point) in enumerate(linear.path, 1):
         run.log(step, {"fit/layer": layer, "fit/l2": point.l2, "fit/cv_loss": point.loss})
-    on_train = task.judge(task.data.train, "").metrics("train/")
-    metrics = task.evaluate() | {name: on_train[name] for name in ("train/loss", "train/accuracy") if name in on_train}
+    on_train = task.judge(task.data.train, "")
+    figures = {"train/loss": float(on_train.losses.mean()), "train/accuracy": on_train.accuracy()}
+    metrics = metrics | {name: value for name, value in figures.items() if value is not None}
     run.log(len(linear.path) + 1, metrics)
-    return metrics | {"fit/layer": linear.layer, "fit/l2": linear.chosen.l2}
-
-
-def _reward_statistics(task: RewardTask[Any]) -> tuple[float, float]:
-    """Of the final model on the training rows; a live backbone gets an evenly spaced tenth of them."""
-    examples = task.data.train
-    if isinstance(task, BackboneTask):
-        count = min(len(examples), max(16, len(examples) // 10), 1024)
-        examples = examples[np.linspace(0, len(examples) - 1, count).astype(int)]
-    rewards = task.judge(examples, "Measuring rewards").rewards
-    return float(rewards.mean()), float(rewards.std()) or 1.0
-
-
-def _write_model(
-    task: RewardTask[Any],
-    spec: BackboneSpec,
-    rows: RowEncoder,
-    statistics: tuple[float, float],
-    folder: Path,
-    trained: dict[str, Tensor],
-) -> None:
-    save_file({"weight": task.head.matrix().detach().cpu().contiguous()}, folder / HEAD)
-    train, objective = task.data.train, task.objective
-    outputs = train.attributes, objective.weights_A.tolist(), objective.spreads_A.tolist()
-    steps = bool((train.column("kind") == Kind.STEPS).all())
-    details = RewardRecord(rows.max_length, rows.truncation, *outputs, steps, *statistics)
-    weights = {name.removeprefix("backbone.model."): value for name, value in trained.items() if name != "head.weight"}
-    save_backbone(folder, spec, rows.encoder, weights, details)
-
-
-def _conclude(
-    run: Run, task: RewardTask[Any], rows: RowEncoder, metrics: dict[str, float], details: dict[str, dict]
-) -> None:
-    data, judgement = task.data, None
-    if len(data.validation):
-        # The last validation is of the final weights, unless earlier ones were kept or this run resumed after it.
-        is_current = task.latest and metrics.get("train/best_step") in (None, metrics.get("train/steps"))
-        judgement = task.latest if is_current else task.judge(data.validation, "Validating")
-    if len(data.test):
-        judgement = task.judge(data.test, "Testing")
-        metrics = metrics | judgement.metrics("test/")
-    if run.world.is_main:
-        write_report(run.folder / REPORT, run.home.name, metrics, judgement, rows.encoder, run.history())
-    run.finish(metrics, **details)
-    if judgement and (verdict := judgement.length_verdict()):
-        console.say(verdict)
-    console.say(f"Report: {run.folder / REPORT}")
-    console.say(f"Use it: python -m recipes.reward score {shlex.quote(str(run.folder))} FILE --output scores.jsonl")
+    return metrics | {"fit/layer": max(linear.readout.layers), "fit/l2": linear.l2}

@@ -13,17 +13,20 @@ from recipes.common.data.rows import SkippedRow
 from recipes.common.data.sources import Source
 from recipes.common.packing.trees import related_groups
 from recipes.reward.data.reading import FeedbackFacts
+from recipes.reward.data.records import Kind
 
 COLUMNS: frozendict[str, DTypeLike] = frozendict(
-    {
-        **dict.fromkeys(("tokens", "reads"), np.int32),
-        **dict.fromkeys(("length", "full_length", "read_count"), np.int32),  # per text
-        **dict.fromkeys(
-            ("kind", "text_count", "label_count", "cost", "subset", "source", "line"), np.int32
-        ),  # per example
-        "opening": np.uint64,
-        "labels": np.float32,
-    }
+    tokens=np.int32,
+    labels=np.float32,
+    **dict.fromkeys(("reads", "answer_length"), np.int32),  # per read
+    **dict.fromkeys(("length", "full_length", "read_count"), np.int32),  # per text
+    **dict.fromkeys(("token_hash", "content_hash"), np.uint64),
+    **dict.fromkeys(("kind", "text_count", "label_count", "cost", "subset", "source", "line"), np.int32),  # per example
+    record=np.int32,  # its place among all that the reader gave, which no tokenizer changes
+    weight=np.float32,
+    **dict.fromkeys(("row_hash", "partner"), np.uint64),
+    openings=np.uint64,  # several per example
+    signature=np.uint16,
 )
 
 
@@ -33,11 +36,13 @@ class Examples:
     source_names: list[str]
     starts: dict[str, np.ndarray]
     members: np.ndarray  # rows of the arrays
+    source_weights: np.ndarray
 
     @classmethod
     def all_of(cls, arrays: Arrays[FeedbackFacts], sources: Sequence[Source]) -> Self:
         starts = {name: offsets(arrays[name]) for name in ("length", "read_count", "text_count", "label_count")}
-        return cls(arrays, [source.name for source in sources], starts, np.arange(len(arrays["kind"])))
+        names = [source.name for source in sources]
+        return cls(arrays, names, starts, np.arange(len(arrays["kind"])), np.ones(len(names)))
 
     def __len__(self) -> int:
         return len(self.members)
@@ -47,6 +52,29 @@ class Examples:
 
     def column(self, name: str) -> np.ndarray:
         return self.arrays[name][self.members]
+
+    def table(self, name: str) -> np.ndarray:
+        """Of a column that has several values per example."""
+        return self.arrays[name].reshape(len(self.arrays["kind"]), -1)[self.members]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """How much each example counts in the training loss."""
+        return self.column("weight") * self.source_weights[self.column("source")]
+
+    @property
+    def relative(self) -> np.ndarray:
+        """Whether only the differences between an example's rewards matter."""
+        return np.isin(self.column("kind"), (Kind.PAIR, Kind.RANKING))
+
+    @property
+    def text_examples(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), self.column("text_count"))
+
+    @property
+    def answer_lengths(self) -> np.ndarray:
+        """For each read, the tokens of the answer or step that it judges."""
+        return self.arrays["answer_length"][self.read_rows]
 
     @property
     def attributes(self) -> list[str]:

@@ -1,6 +1,7 @@
 """A run's training, validation and test examples, and the account of them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.prepare import prepare
 from recipes.reward.data.split import hold_out
+from recipes.reward.overlap.leaks import TrainedTexts, leak_note, without_leaks
 from recipes.reward.settings import RewardSettings
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
@@ -28,16 +30,22 @@ class Data:
     validation: Examples
     test: Examples
     sources: dict[str, list[Source]]
+    trained: TrainedTexts  # by this run, and those that it continues
+    leaked: int
+    notes: list[str]
 
     def counts(self) -> dict[str, Any]:
         whole = self.files["train"]
-        counts = row_counts(whole) | {"rows_held_out": len(whole) - len(self.train)}
+        counts = row_counts(whole) | {"rows_held_out": len(whole) - len(self.train), "rows_leaked": self.leaked}
         counts |= {"tokens_read": int(whole.arrays["full_length"].sum())}
         counts |= {"tokens_used": int(whole.arrays["length"][self.train.text_rows].sum())}
         return counts | {name: row_counts(examples) for name, examples in self.files.items() if name != "train"}
 
 
-def load_data(settings: RewardSettings, rows: RowEncoder) -> Data:
+def load_data(
+    settings: RewardSettings, rows: RowEncoder, earlier: TrainedTexts | None = None, *, as_format_1: bool = False
+) -> Data:
+    """`earlier` are the texts of the run that this one continues. `as_format_1` divides rows as the first runs did."""
     data, fraction = settings.data, settings.data.validation_fraction()
     if not data.train:
         console.say("No --data.train given: using the shipped sample, which is small and model-written.")
@@ -52,7 +60,7 @@ def load_data(settings: RewardSettings, rows: RowEncoder) -> Data:
         attributes = files["train"].attributes if files else None
         files[split] = prepare(found, data, rows, settings.cache_dir, attributes)
         show_account(split.capitalize(), files[split], rows.max_length)
-    whole = train = files["train"]
+    whole = train = files["train"] = weighted(files["train"], data.weights)
     if data.max_rows:
         console.say(f"--data.max_rows: read at most {data.max_rows:,} rows of each.")
     if any(layout.name.startswith("pre-tokenised") for layout in whole.arrays.facts.layouts):
@@ -64,18 +72,40 @@ def load_data(settings: RewardSettings, rows: RowEncoder) -> Data:
     validation = files.get("validation", whole[:0])
     if "validation" not in files and fraction != 0:
         wanted = fraction * len(whole) if fraction else min(DEFAULT_HOLD_OUT * len(whole), MOST_HELD_OUT)
-        train, validation = hold_out(whole, max(round(wanted), bool(fraction)), data.split_seed)
+        train, validation = hold_out(whole, max(round(wanted), bool(fraction)), data.split_seed, exact=as_format_1)
         note = "no prompt is on both sides" if len(validation) else "there are too few prompts to spare one"
         console.say(f"Held out {len(validation):,} of the rows for validation: {note}.")
-    elif shared := shared_prompts(train, validation):
-        console.say(
-            f"{shared:,} validation rows open with a prompt that is also trained on, which flatters the result."
-        )
+    if not train.weights.any():
+        raise UserError("Every training row has a weight of 0. Check the weight column and --data.weights.")
+    trained, leaked, notes = (earlier or TrainedTexts()).including(train[train.weights > 0]), 0, []
+    measured = {"validation": validation, "test": files.get("test", whole[:0])}
+    for split, given in () if as_format_1 else measured.items():
+        measured[split], count = without_leaks(given, trained)
+        leaked += count
+        if note := leak_note(f"{split} rows", count, len(given)):
+            notes.append(note)
+            console.say(note)
+    if "validation" in files and (shared := shared_prompts(train, measured["validation"])):
+        console.say(f"{shared:,} validation rows have a prompt that is also trained on, which flatters the result.")
     if settings.train.patience and not len(validation):
         raise UserError("--train.patience needs validation rows. Give --data.validation a file or a fraction.")
-    return Data(files, train, validation, files.get("test", whole[:0]), sources)
+    return Data(files, train, measured["validation"], measured["test"], sources, trained, leaked, notes)
+
+
+def weighted(examples: Examples, weights: Mapping[str, float]) -> Examples:
+    """A name is a source's, the end of its path, a glob, or a folder that holds it. The last that fits decides."""
+    paths, found = [Path(name) for name in examples.source_names], np.ones(len(examples.source_names))
+    for name, weight in weights.items():
+        named = [path.match(name) or path.absolute().is_relative_to(name) or str(path) == name for path in paths]
+        if not any(named):
+            raise UserError(
+                f"--data.weights names {name}, which is not among the training data: "
+                f"{', '.join(examples.source_names[:10])}. Name one of those."
+            )
+        found[named] = weight
+    return replace(examples, source_weights=found)
 
 
 def shared_prompts(train: Examples, validation: Examples) -> int:
-    openings = validation.column("opening")
-    return int((np.isin(openings, train.column("opening")) & (openings != 0)).sum())
+    prompts = validation.table("openings")[:, 1]
+    return int((np.isin(prompts, train.table("openings")[:, 1]) & (prompts != 0)).sum())

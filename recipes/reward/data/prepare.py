@@ -10,17 +10,19 @@ import xxhash
 from launcher import console
 from launcher.storage import digest
 from recipes.common.data.arrays import ArrayWriter, cached_arrays
-from recipes.common.data.rows import BrokenRow, Row
+from recipes.common.data.rows import BrokenRow
 from recipes.common.data.sources import Source, content_digest
 from recipes.common.packing.trees import tree_size
-from recipes.common.text.messages import Chat
 from recipes.reward.data.encoding import Encoded, RowEncoder
 from recipes.reward.data.examples import COLUMNS, Examples
 from recipes.reward.data.reading import FeedbackFacts, RecordReader
-from recipes.reward.data.records import Kind, Record, Steps
+from recipes.reward.data.records import Kind, Record
 from recipes.reward.data.settings import FeedbackSettings
+from recipes.reward.evaluation.benchmark_rows import benchmark_place
+from recipes.reward.overlap.hashes import content_hash, prompt_hashes, token_hash
+from recipes.reward.readout import Header, answer_header, answer_lengths
 
-CACHE_VERSION = 2  # raise it when the same files would give other arrays
+CACHE_VERSION = 5  # raise it when the same files would give other arrays
 ROWS_PER_CHUNK = 256
 
 
@@ -40,51 +42,46 @@ def prepare(
     return Examples.all_of(cached_arrays(cache_dir, key, description, COLUMNS, FeedbackFacts, builder.build), sources)
 
 
-def _opening_turn(record: Record) -> int:
-    """A hash of the first question, or 0 where the text has no turns."""
-    text = record.texts[0]
-    chat = text.prompt if isinstance(text, Steps) else text
-    if not isinstance(chat, Chat):
-        return 0
-    turn = next((turn for turn in chat.messages if turn["role"] != "system"), chat.messages[0])
-    return xxhash.xxh3_64_intdigest(" ".join(turn["content"].casefold().split()).encode())
-
-
 class _Builder:
     def __init__(self, reader: RecordReader, rows: RowEncoder) -> None:
         self.reader, self.rows = reader, rows
 
     def build(self, writer: ArrayWriter) -> FeedbackFacts:
-        records = self.reader.records()
+        records, header = enumerate(self.reader.records()), answer_header(self.rows)
         with console.Bar("Preparing", None, "rows") as bar:
             while chunk := list(itertools.islice(records, ROWS_PER_CHUNK)):
-                encoded = self.rows.encode([record.texts for _, _, record, _ in chunk], together=True)
-                for (source, row, record, subset), texts in zip(chunk, encoded, strict=True):
+                encoded = self.rows.encode([record.texts for _, (_, _, record, _) in chunk], together=True)
+                for (number, (source, row, record, subset)), texts in zip(chunk, encoded, strict=True):
                     if isinstance(texts, BrokenRow):
                         self.reader.skipped.broken(row, texts)
                     elif len(texts) > 1 and all(np.array_equal(texts[0].ids, text.ids) for text in texts[1:]):
                         only_by_cut = texts[0].truncated and repr(record.texts[0]) != repr(record.texts[1])
                         self.reader.skipped.add(row, "equal sides after cutting" if only_by_cut else "equal sides")
                     else:
-                        self._write(writer, source, row, record, subset, texts)
+                        subset, partner = benchmark_place(row.values, subset)
+                        subset_id = self.reader.subsets.setdefault(subset, len(self.reader.subsets))
+                        writer.append(source=source, line=row.line, record=number, subset=subset_id, partner=partner)
+                        _write(writer, record, texts, header)
                 bar.advance(len(chunk))
         return self.reader.finish(writer.lengths["kind"])
 
-    def _write(
-        self, writer: ArrayWriter, source: int, row: Row, record: Record, subset: str, texts: list[Encoded]
-    ) -> None:
-        labels = record.labels[: len(texts[0].reads)] if record.kind == Kind.STEPS else record.labels
-        for text in texts:
-            writer.append(tokens=text.ids, reads=text.reads)
-            writer.append(length=len(text.ids), full_length=text.full_length, read_count=len(text.reads))
-        writer.append(
-            labels=labels,
-            kind=record.kind,
-            text_count=len(texts),
-            label_count=len(labels),
-            cost=tree_size([text.ids for text in texts]),
-            opening=_opening_turn(record),
-            subset=self.reader.subsets.setdefault(subset, len(self.reader.subsets)),
-            source=source,
-            line=row.line,
-        )
+
+def _write(writer: ArrayWriter, record: Record, texts: list[Encoded], header: Header) -> None:
+    labels = record.labels[: len(texts[0].reads)] if record.kind == Kind.STEPS else record.labels
+    contents, prompt = [content_hash(text) for text in record.texts], prompt_hashes(record.texts[0])
+    for text in texts:
+        writer.append(tokens=text.ids, reads=text.reads, answer_length=answer_lengths(text.ids, text.reads, header))
+        writer.append(length=len(text.ids), full_length=text.full_length, read_count=len(text.reads))
+        writer.append(token_hash=token_hash(text.ids, text.reads))
+    writer.append(
+        content_hash=contents,
+        labels=labels,
+        kind=record.kind,
+        weight=record.weight,
+        text_count=len(texts),
+        label_count=len(labels),
+        cost=tree_size([text.ids for text in texts]),
+        row_hash=xxhash.xxh3_64_intdigest(repr((contents, record.labels)).encode()),
+        openings=prompt.openings,
+        signature=prompt.signature,
+    )

@@ -5,14 +5,19 @@ import xxhash
 
 from recipes.common.packing.trees import common_length
 from recipes.reward.data.examples import Examples
+from recipes.reward.overlap.groups import LARGEST_GROUP_SHARE, group_prompts
 
-LARGEST_GROUP_SHARE = 0.2
 
+def prompt_groups(examples: Examples, *, exact: bool = False) -> np.ndarray:
+    """A hash per example, which related prompts share. With `exact`, those are the ones with the same opening turn.
 
-def prompt_groups(examples: Examples) -> np.ndarray:
-    """A hash per example: of its opening turn or, where it has no turns, of its leading tokens."""
-    groups = examples.column("opening")
-    turnless = np.flatnonzero(groups == 0)
+    An example without turns goes by its leading tokens.
+    """
+    openings = examples.table("openings")
+    groups = openings[:, 0].copy()
+    turnless, chats = np.flatnonzero(groups == 0), np.flatnonzero(groups)
+    if len(chats) and not exact:
+        groups[chats] = group_prompts(openings[chats], examples[chats].table("signature"))
     if len(turnless):
         texts = examples[turnless].first_texts()
         boilerplate = min(common_length(texts[0], text) for text in texts)
@@ -24,16 +29,16 @@ def prompt_groups(examples: Examples) -> np.ndarray:
     return groups
 
 
-def _shuffled_groups(examples: Examples, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _shuffled_groups(examples: Examples, seed: int, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Each example's group, numbered in a seeded order, and the groups' sizes."""
-    keys = [xxhash.xxh3_64_intdigest(group.tobytes(), seed) for group in prompt_groups(examples)]
+    keys = [xxhash.xxh3_64_intdigest(group.tobytes(), seed) for group in prompt_groups(examples, exact=exact)]
     _, numbers, sizes = np.unique(np.array(keys, np.uint64), return_inverse=True, return_counts=True)
     return numbers, sizes
 
 
-def hold_out(examples: Examples, rows: int, seed: int) -> tuple[Examples, Examples]:
+def hold_out(examples: Examples, rows: int, seed: int, *, exact: bool = False) -> tuple[Examples, Examples]:
     """(training, held out). Whole groups are held out, as near to `rows` as they come, and never all."""
-    numbers, sizes = _shuffled_groups(examples, seed)
+    numbers, sizes = _shuffled_groups(examples, seed, exact)
     held, total = np.zeros(len(sizes), bool), 0
     for group, size in enumerate(sizes.tolist()):
         if total < rows and total + size <= min(2 * rows, len(examples) - 1):
@@ -43,3 +48,9 @@ def hold_out(examples: Examples, rows: int, seed: int) -> tuple[Examples, Exampl
 
 def folds(examples: Examples, count: int, seed: int) -> np.ndarray:
     return _shuffled_groups(examples, seed + 1)[0] % count
+
+
+def shuffled_places(examples: Examples, seed: int) -> np.ndarray:
+    """From 0 to 1, and the same within a group: the examples below a share are a sample of that size."""
+    numbers, sizes = _shuffled_groups(examples, seed)
+    return numbers / len(sizes)

@@ -1,26 +1,23 @@
 """How good rewards are, with the uncertainty and the baselines that put that in proportion."""
 
 import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
+from launcher.statistics import RowScores, paired_test, share_interval, standard_error, t_975
 from recipes.common.data.arrays import offsets
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.records import Kind
+from recipes.reward.data.split import prompt_groups
 from recipes.reward.losses import Objective, Targets, credits
 
-Z95 = 1.959964
 MOST_SUBSETS = 100
-
-
-def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    centre = (share + Z95**2 / (2 * count)) / (1 + Z95**2 / count)
-    radius = Z95 * math.sqrt(max(share * (1 - share), 0) / count + Z95**2 / (4 * count**2)) / (1 + Z95**2 / count)
-    return max(centre - radius, 0.0), min(centre + radius, 1.0)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -86,6 +83,66 @@ class Judgement:
         present = np.unique(ids[ids > 0])
         return {names[id_]: ids == id_ for id_ in present} if len(present) <= MOST_SUBSETS else {}
 
+    @cached_property
+    def files(self) -> dict[str, np.ndarray]:
+        ids, names = self.examples.column("source"), self.examples.source_names
+        if not 1 < len(names) <= MOST_SUBSETS:
+            return {}
+        short = [os.path.basename(name) for name in names]
+        if len(set(short)) < len(short):
+            folder = os.path.commonpath([os.path.abspath(name) for name in names])
+            short = [os.path.relpath(name, folder) for name in names]
+        return {short[id_]: ids == id_ for id_ in np.unique(ids)}
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """Rows of one prompt tend to be right or wrong together."""
+        return prompt_groups(self.examples)
+
+    def _credits(self, rewards_R: np.ndarray) -> np.ndarray:
+        right, judged = credits(torch.from_numpy(rewards_R).float(), self.targets)
+        return np.where(judged.numpy() > 0, right.double().numpy().round(6), np.nan)
+
+    @cached_property
+    def right(self) -> np.ndarray:
+        """Per example, the share that the model gets right; NaN where there is no right answer."""
+        return self._credits(self.rewards)
+
+    @cached_property
+    def judged(self) -> np.ndarray:
+        return ~np.isnan(self._credits(np.zeros(len(self.rewards))))
+
+    def accuracy(self, among: np.ndarray | bool = True) -> float | None:
+        return float(self.right[self.judged & among].mean()) if (self.judged & among).any() else None
+
+    @cached_property
+    def baseline(self) -> tuple[str, np.ndarray]:
+        """The best trivial rule, and what it gets right: a length for comparisons, and one label for the others."""
+        relative, lengths = self.examples.relative, self.examples.read_lengths
+        rules = (
+            (relative, lengths, "picking the longer answer", "picking the shorter answer"),
+            (~relative, np.ones(len(lengths)), "giving the commonest label", "giving the commonest label"),
+        )
+        names, right = [], np.full(len(relative), np.nan)
+        for kind, rewards, name, opposite in rules:
+            if (members := kind & self.judged).any():
+                found = self._credits(rewards)[members]
+                right[members] = found if found.mean() >= 0.5 else 1 - found
+                names.append(name if found.mean() >= 0.5 else opposite)
+        return "always " + " and ".join(names), right
+
+    def row_scores(self, prefix: str) -> dict[str, RowScores]:
+        copies: dict[int, int] = {}
+        hashes = []
+        for row in self.examples.column("row_hash").tolist():  # each copy of a row gets a hash of its own
+            copies[row] = copies.get(row, 0) + 1
+            hashes.append(xxh3_64_intdigest(row.to_bytes(8), copies[row]))
+        rows, judged = np.array(hashes, np.uint64), self.judged
+        found = {f"{prefix}loss": RowScores(rows, self.clusters, self.losses)}
+        if judged.any():
+            found[f"{prefix}accuracy"] = RowScores(rows[judged], self.clusters[judged], self.right[judged])
+        return found
+
     def calibration(self, bins: int = 10) -> list[tuple[float, float, float]]:
         """(confidence, share right, weight) for each bin that has any."""
         pairs, thumbs, rewards = self.targets.comparisons, self.targets.thumbs, torch.from_numpy(self.rewards)
@@ -99,31 +156,28 @@ class Judgement:
     def metrics(self, prefix: str = "") -> dict[str, float]:
         loss = float(self.losses.mean(dtype=np.float64))
         found = {"loss": loss}
-        if len(self.losses) > 1:
-            radius = Z95 * float(self.losses.std(ddof=1)) / math.sqrt(len(self.losses))
+        error, freedom = standard_error(self.losses.astype(float), self.clusters)
+        if freedom:
+            radius = t_975(freedom) * error
             found |= {"loss_low": max(loss - radius, 0.0), "loss_high": loss + radius}
         for group in (self._accuracies(), self._length_bias(), self._by_kind(), self._ratings()):
             found |= {name: value for name, value in group.items() if value is not None}
         return {prefix + name: value for name, value in found.items()}
 
     def _accuracies(self) -> dict[str, float | None]:
-        right, judged = (values.double().numpy() for values in credits(torch.from_numpy(self.rewards), self.targets))
-
-        def among(chosen: np.ndarray | slice) -> float | None:
-            return float(right[chosen].sum() / judged[chosen].sum()) if judged[chosen].sum() else None
-
-        if (accuracy := among(slice(None))) is None:
+        if not self.judged.any():
             return {}
-        low, high = wilson_interval(accuracy, float(judged.sum()))
+        low, high = share_interval(self.right[self.judged], self.clusters[self.judged])
         confidence, observed, weight = np.array(self.calibration()).T
-        kinds = self.examples.column("kind")
         return {
-            "accuracy": accuracy,
+            "accuracy": self.accuracy(),
             "accuracy_low": low,
             "accuracy_high": high,
+            "baseline_accuracy": float(self.baseline[1][self.judged].mean()),
             "calibration_error": float(np.average(np.abs(confidence - observed), weights=weight)),
-            "pairwise_accuracy": among(kinds == Kind.RANKING),
-            **{f"accuracy/{name}": among(members) for name, members in self.subsets.items()},
+            "pairwise_accuracy": self.accuracy(self.examples.column("kind") == Kind.RANKING),
+            **{f"accuracy/{name}": self.accuracy(members) for name, members in self.subsets.items()},
+            **{f"file_accuracy/{name}": self.accuracy(members) for name, members in self.files.items()},
         }
 
     def _length_bias(self) -> dict[str, float | None]:
@@ -155,14 +209,13 @@ class Judgement:
         known = [value for value in found.values() if value is not None]
         return {"spearman": float(np.mean(known)) if known else None} | (found if len(found) > 1 else {})
 
-    def length_verdict(self) -> str | None:
-        baseline = longer_wins(self.targets, self.examples.read_lengths)
-        accuracy, pairs = _preferred_share(self.rewards, self.targets), self.targets.comparisons
-        if baseline is None or accuracy is None:
+    def verdict(self) -> str | None:
+        if not self.judged.any():
             return None
-        figures = f"always picking the longer answer ({accuracy:.1%} against {baseline:.1%})"
-        if accuracy <= baseline:
+        rule, ours, theirs = self.baseline[0], self.right[self.judged], self.baseline[1][self.judged]
+        figures = f"{rule} ({ours.mean():.1%} against {theirs.mean():.1%})"
+        if not ours.mean() > theirs.mean():
             return f"The model does not beat {figures}."
-        if wilson_interval(accuracy, float(pairs.weight[pairs.probability > 0.5].sum()))[0] <= baseline:
+        if paired_test(theirs, ours, self.clusters[self.judged]).p_value >= 0.05:
             return f"The model does not clearly beat {figures}: the difference is within the noise."
         return f"The model beats {figures}."

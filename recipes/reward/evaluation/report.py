@@ -1,7 +1,9 @@
 """report.html: one page that needs no network and runs no script."""
 
 import io
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +23,41 @@ MISTAKES, MOST_POINTS, MOST_CHARACTERS = 10, 1000, 1500
 BLUE, ORANGE = "#2166ac", "#d6604d"
 
 
+@dataclass(frozen=True)
+class Heading:
+    """What the figures are of, and what to make of them."""
+
+    title: str
+    about: dict[str, str]
+    notes: list[str]
+
+
 def write_report(
     path: Path,
-    title: str,
+    heading: Heading,
     metrics: dict[str, float],
     judgement: Judgement | None,
     encoder: Encoder,
-    history: list[dict[str, Any]],
+    history: Sequence[dict[str, Any]] = (),
+    curve: Sequence[dict[str, float]] = (),
     generator: str = "reward-launcher",
 ) -> None:
     template = jinja2.Template((Path(__file__).parent / "report.html.jinja").read_text(), autoescape=True)
     page = template.render(
-        title=title,
+        title=heading.title,
         generator=generator,
-        verdict=judgement.length_verdict()
-        if judgement
-        else "Nothing was held out, so there is nothing to judge it by.",
+        notes=heading.notes,
+        about=heading.about | {"date": time.strftime("%Y-%m-%d %H:%M %Z")},
         metrics=rows_with_intervals(metrics),
-        plots=_plots(judgement, history),
+        plots=_plots(judgement, list(history), curve),
         mistakes=list(_mistakes(judgement, encoder)) if judgement else [],
     )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
-def _plots(judgement: Judgement | None, history: list[dict[str, Any]]) -> str:
-    panels: list[Any] = []
+def _plots(judgement: Judgement | None, history: list[dict[str, Any]], curve: Sequence[dict[str, float]]) -> str:
+    panels: list[Any] = [(_learning_curve, curve)] if curve else []
     if any("fit/l2" in row for row in history):
         panels.append((_regularisation_path, history))
     elif history:
@@ -63,6 +74,13 @@ def _plots(judgement: Judgement | None, history: list[dict[str, Any]]) -> str:
             draw(figure.add_subplot(rows, 2, position), source)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def _learning_curve(axes: Any, curve: Sequence[dict[str, float]]) -> None:
+    name, rows = "accuracy" if "accuracy" in curve[0] else "loss", [point["rows"] for point in curve]
+    axes.plot(np.log2(rows), [point[name] for point in curve], color=BLUE, marker="o")
+    axes.set_xticks(np.log2(rows), [f"{count:,}" for count in rows])
+    axes.set(title="Learning curve of a linear head", xlabel="training rows", ylabel=f"cross-validated {name}")
 
 
 def _loss_curves(axes: Any, history: list[dict[str, Any]]) -> None:
@@ -103,11 +121,11 @@ def _histogram(axes: Any, judgement: Judgement) -> None:
 
 
 def _against_length(axes: Any, judgement: Judgement) -> None:
-    lengths = judgement.examples.read_lengths
+    lengths = judgement.examples.answer_lengths
     for _, colour, reads in _sides(judgement):
         reads = reads[:: len(reads) // MOST_POINTS + 1]
         axes.plot(lengths[reads], judgement.rewards[reads], ".", alpha=0.4, markersize=4, color=colour)
-    axes.set(title="Reward against length", xlabel="tokens in the text", ylabel="reward")
+    axes.set(title="Reward against length", xlabel="tokens in the answer", ylabel="reward")
 
 
 def _calibration(axes: Any, judgement: Judgement) -> None:

@@ -1,72 +1,116 @@
-"""Choosing a layer and fitting a head on frozen features."""
+"""Choosing a layer and fitting a head on frozen features, all by cross-validation within the training rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from launcher import console
-from launcher.runtime.cuda import release_memory
-from launcher.training.run import Run
-from recipes.common.model.backbone import training_backbone
-from recipes.common.model.loading import BackboneSpec
-from recipes.reward.data.load import Data
-from recipes.reward.data.split import folds
-from recipes.reward.linear.features import FeatureCache
-from recipes.reward.linear.fit import FOLDS, LinearFit, PathPoint, feature_scale
-from recipes.reward.losses import Objective, Targets
-from recipes.reward.settings import RewardSettings
+from recipes.reward.data.examples import Examples
+from recipes.reward.data.split import folds, shuffled_places
+from recipes.reward.linear.chunks import Chunks, FeatureSource, Ranks
+from recipes.reward.linear.fit import FOLDS, LinearFit, PathPoint
+from recipes.reward.losses import Objective
+from recipes.reward.readout import Channel, Readout
+
+DOUBTS = 256
+CURVE_SHARES = (0.125, 0.25, 0.5)
+LEAST_ROWS_FOR_CURVE = 80
 
 
 @dataclass(frozen=True)
 class LinearHead:
-    layer: int
+    readout: Readout
     scale_H: Tensor
-    weight_AH: Tensor | None = None  # these three only if it was fitted
-    chosen: PathPoint | None = None
+    weight_AH: Tensor | None = None  # this and the rest only if it was fitted
+    l2: float | None = None
+    doubts_KH: Tensor | None = None
+    # Outputs for the training reads from heads that did not see them, by the mean number of rows that those heads saw.
+    held_out: dict[int, Tensor] = field(default_factory=dict)
     path: Sequence[tuple[int, PathPoint]] = ()
 
 
-def cached_features(
-    data: Data, spec: BackboneSpec, layers: Sequence[int], settings: RewardSettings, run: Run
-) -> dict[str, FeatureCache]:
-    """A filled cache for each of the run's files. The backbone is loaded only if one lacks something."""
-    world, frozen = run.world, replace(spec, tuning="frozen", layers=max(layers))
-    backbone = cache(partial(training_backbone, frozen, settings, world))
-    caches = {split: FeatureCache(whole, frozen, settings.cache_dir, world) for split, whole in data.files.items()}
-    for features in caches.values():
-        features.fill(layers, backbone)
-    if backbone.cache_info().currsize:
-        backbone.cache_clear()
-        release_memory()
-    if seconds := sum(features.seconds for features in caches.values()):
-        tokens = sum(features.tokens for features in caches.values())
-        run.side_metrics |= {"speed/feature_tokens_per_second": tokens / seconds, "speed/feature_seconds": seconds}
-    return caches
+@dataclass(frozen=True)
+class HeadChoice:
+    features: Callable[[Sequence[Channel]], FeatureSource]
+    examples: Examples
+    objective: Objective
+    ranks: Ranks
+    seed: int = 0
+    l2: float | None = None
+    towards_AH: Tensor | None = None  # an earlier head, for the whole readout
+    seen_E: np.ndarray | None = None  # the examples that it was trained on, which cannot judge it
+
+    @torch.no_grad()
+    def choose(self, readout: Readout, *, fit: bool = True, curve: bool = False) -> LinearHead:
+        """The best of the readout's layers; with a mean over the answer, all of their heads averaged."""
+        pooled = readout.mean_after is not None
+        if not fit and (pooled or len(readout.layers) == 1):
+            scales = [self._problem(readout, layer).scale_H.float() for layer in readout.layers]
+            return LinearHead(readout, torch.cat(scales))
+        folds_E, path, best = self.folds(), [], None
+        heads: list[LinearHead] = []
+        for layer in reversed(readout.layers):
+            problem = self._problem(readout, layer)
+            points = problem.path(folds_E, self.l2)
+            path += [(layer, PathPoint(point.l2, point.loss)) for point in points]
+            point = min(points, key=lambda point: point.loss)
+            if pooled:
+                heads.insert(0, self._finish(problem, point, replace(readout, layers=(layer,)), folds_E, curve))
+            elif best is None or point.loss < best[1].loss:
+                best = problem, point, Readout((layer,))
+            problem.chunks.kept.clear()
+        if pooled:
+            console.say(f"Averaged the heads of layers {', '.join(map(str, readout.layers))}.")
+            return replace(_averaged(heads, readout), path=path)
+        assert best
+        problem, point, readout = best
+        chosen = f"layer {readout.layers[0]} and L2 {point.l2:.3g} (loss {point.loss:.4f})"
+        console.say(f"Cross-validation on the training rows chose {chosen}.")
+        head = self._finish(*best, folds_E, curve) if fit else LinearHead(readout, problem.scale_H.float())
+        return replace(head, path=path)
+
+    def folds(self) -> np.ndarray:
+        """-1 for the examples that are never held out."""
+        found = np.full(len(self.examples), -1)
+        unseen = np.arange(len(found)) if self.seen_E is None else np.flatnonzero(~self.seen_E)
+        if len(unseen):
+            found[unseen] = folds(self.examples[unseen], FOLDS, self.seed)
+        return found
+
+    def _problem(self, readout: Readout, layer: int) -> LinearFit:
+        chunks = Chunks(self.features(replace(readout, layers=(layer,)).channels), self.examples, self.ranks)
+        if self.towards_AH is None:
+            return LinearFit(chunks, self.objective)
+        count = len(readout.layers)
+        return LinearFit(chunks, self.objective, self.towards_AH.chunk(count, 1)[readout.layers.index(layer)] * count)
+
+    def _finish(
+        self, problem: LinearFit, point: PathPoint, readout: Readout, folds_E: np.ndarray, curve: bool
+    ) -> LinearHead:
+        weight_AH, held_out = problem.head(point.l2), {}
+        if point.shifts_MAH is not None:
+            seen_ME = np.arange(len(point.shifts_MAH))[:, None] != folds_E
+            curve = curve and (folds_E >= 0).sum() >= LEAST_ROWS_FOR_CURVE
+            places_E = shuffled_places(self.examples, self.seed + 2) * (folds_E >= 0) if curve else np.zeros(0)
+            for share in CURVE_SHARES * bool(curve):
+                included_ME = seen_ME & (places_E < share)
+                shifts_MAH = problem.solve(torch.from_numpy(included_ME), point.l2, tolerance=1e-6)
+                held_out[round(included_ME.sum(1).mean())] = problem.held_out(shifts_MAH, folds_E)
+            held_out[round(seen_ME.sum(1).mean())] = problem.held_out(point.shifts_MAH, folds_E)
+        doubts_KH = problem.doubts(point.l2, DOUBTS)
+        return LinearHead(readout, problem.scale_H.float(), weight_AH, point.l2, doubts_KH, held_out)
 
 
-@torch.no_grad()
-def choose_head(
-    features: FeatureCache, data: Data, layers: Sequence[int], objective: Objective, settings: RewardSettings, fit: bool
-) -> LinearHead:
-    """The best layer and regularisation by cross-validation within the training rows."""
-    device = objective.weights_A.device
-    targets, rows = Targets.of(data.train, device), data.train.read_rows
-    if not fit and len(layers) == 1:
-        return LinearHead(layers[0], feature_scale(features.read(layers[0])[rows].to(device), targets).cpu())
-    fold_of_example = folds(data.train, FOLDS, settings.data.split_seed)
-    path, best = [], None
-    for layer in reversed(layers):
-        problem = LinearFit(features.read(layer)[rows].to(device), targets, objective)
-        for point in problem.path(fold_of_example, settings.train.l2):
-            path.append((layer, point))
-            if best is None or point.loss < best[1].loss:
-                best = layer, point, problem
-    assert best
-    layer, point, problem = best
-    console.say(
-        f"Cross-validation on the training rows chose layer {layer} and L2 {point.l2:.3g} (loss {point.loss:.4f})."
+def _averaged(heads: list[LinearHead], readout: Readout) -> LinearHead:
+    def joined(name: str) -> Tensor:
+        return torch.cat([getattr(head, name) for head in heads], -1)
+
+    held_out = {rows: torch.stack([head.held_out[rows] for head in heads]).mean(0) for rows in heads[0].held_out}
+    l2 = float(np.median([head.l2 or 0 for head in heads]))
+    count = len(heads)
+    return LinearHead(
+        readout, joined("scale_H"), joined("weight_AH") / count, l2, joined("doubts_KH") / count, held_out
     )
-    return LinearHead(layer, problem.scale_H.cpu(), problem.head(point.l2).cpu() if fit else None, point, path)
