@@ -52,7 +52,7 @@ def find_start(
     if earlier:
         readout = earlier.details.readout(earlier.record.backbone.layers or base.layers, rows)
         outputs = earlier.details.attributes
-    elif any(f"For{unit}Classification" in str(base.config.architectures) for unit in ("Sequence", "Token")):
+    elif has_stock_head(base):
         readout, outputs = Readout((base.layers,)), list(base.config.id2label.values())
     elif model.init_from:
         raise UserError(f"{base.name} has no reward head to continue from. Name it with --model.name instead.")
@@ -90,6 +90,10 @@ def _mismatch(
     if pooled and model.head != "linear":
         return "reads the mean over the answer, which only a linear head can", "Drop --model.head"
     return None
+
+
+def has_stock_head(base: BaseModel) -> bool:
+    return any(f"For{unit}Classification" in str(base.config.architectures) for unit in ("Sequence", "Token"))
 
 
 def stock_head(base: BaseModel) -> Tensor | None:

@@ -8,16 +8,15 @@ from pathlib import Path
 
 from launcher import console
 from launcher.runtime.world import World
+from launcher.settings.base import without_folders
 from launcher.storage import is_stream, write_json
 from recipes.common.data.sources import Source, check_not_input, find_sources
-from recipes.reward.data.account import row_counts, show_account
-from recipes.reward.data.prepare import prepare
-from recipes.reward.evaluation import rewardbench
-from recipes.reward.evaluation.metrics import Judgement
-from recipes.reward.evaluation.report import write_report
-from recipes.reward.model import RewardModel
+from recipes.reward.commands.cached import measure
+from recipes.reward.data.account import row_counts
+from recipes.reward.evaluation.benchmarks import benchmark_scores
+from recipes.reward.evaluation.report import Heading, write_report
+from recipes.reward.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.reward.settings import EvaluateSettings
-from recipes.reward.task import outputs_in_order
 
 GENERATOR = "reward-launcher evaluate"
 
@@ -45,23 +44,25 @@ def output_paths(named: Path | None, sources: Sequence[Source]) -> tuple[Path | 
 def evaluate(settings: EvaluateSettings, world: World) -> None:
     sources = find_sources([settings.file], "test")
     figures, page = output_paths(settings.output, sources)
-    model = RewardModel.for_command(settings, world)
-    examples = prepare(sources, settings.data, model.rows, settings.cache_dir, model.attributes)
-    show_account("Data", examples, model.rows.max_length)
-    outputs = outputs_in_order(
-        examples, lambda part: model.network(part.texts(), part.reads()), model.packs, model.passes, "Evaluating"
-    )
+    measured = measure(settings, sources, world)
     if not world.is_main:
         return
-    judgement = Judgement(examples, outputs, model.objective)
-    metrics = judgement.metrics() | rewardbench.benchmark_scores(judgement)
-    notes = [judgement.length_verdict(), rewardbench.NOT_COVERED if "Ties" in judgement.subsets else None]
+    examples = measured.judgement.examples
+    leaked = TrainedTexts.of_run(settings.run).cover(examples)
+    kept = rows_to_measure(leaked, settings.keep_leaked)
+    judgement = measured.judgement.among(kept)
+    metrics = judgement.metrics() | (measured.trend.metrics(judgement) if measured.trend else {})
+    metrics |= benchmark_scores(judgement)
+    notes = [*filter(None, [judgement.verdict(), leak_note("rows", leaked, kept)])]
     console.show_table(["result", "value"], console.rows_with_intervals(metrics))
-    for note in filter(None, notes):
+    for note in notes:
         console.say(note)
     if figures:
-        about = {"run": settings.run, "file": settings.file, "data": row_counts(examples)}
-        write_json(figures, metrics | about | {"notes": list(filter(None, notes))})
+        counts = row_counts(examples) | {"rows_leaked": int(leaked.sum())} | measured.extraction.counts()
+        write_json(figures, metrics | {"run": settings.run, "file": settings.file, "data": counts, "notes": notes})
     if page:
-        write_report(page, f"{settings.run} on {settings.file}", metrics, judgement, model.rows.encoder, [], GENERATOR)
+        run, file, base = without_folders([settings.run, settings.file, measured.model.network.spec.base.name])
+        about = {"model": run if run == base else f"{run}, on {base}", "data": f"{kept.sum():,} rows of {file}"}
+        heading = Heading(f"{run} on {file}", about, notes)
+        write_report(page, heading, metrics, judgement, measured.model.rows.encoder, generator=GENERATOR)
         console.say(f"Report: {page}")

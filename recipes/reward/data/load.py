@@ -16,7 +16,7 @@ from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.prepare import prepare
 from recipes.reward.data.split import hold_out
-from recipes.reward.overlap.leaks import TrainedTexts, leak_note, without_leaks
+from recipes.reward.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.reward.settings import RewardSettings
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
@@ -80,9 +80,9 @@ def load_data(
     trained, leaked, notes = (earlier or TrainedTexts()).including(train[train.weights > 0]), 0, []
     measured = {"validation": validation, "test": files.get("test", whole[:0])}
     for split, given in () if as_format_1 else measured.items():
-        measured[split], count = without_leaks(given, trained)
-        leaked += count
-        if note := leak_note(f"{split} rows", count, len(given)):
+        kept = rows_to_measure(known := trained.cover(given))
+        measured[split], leaked = given[kept], leaked + int(known.sum())
+        if note := leak_note(f"{split} rows", known, kept):
             notes.append(note)
             console.say(note)
     if "validation" in files and (shared := shared_prompts(train, measured["validation"])):

@@ -22,7 +22,7 @@ def learning_curve(
         return [], None
     points, losses = [], []
     for rows in sizes:
-        judgement = Judgement(examples[scored], held_out[rows][scored[read_examples]], objective)
+        judgement = Judgement(examples, held_out[rows], objective).among(scored)
         figures = {"rows": rows, "loss": float(judgement.losses.mean()), "accuracy": judgement.accuracy()}
         points.append({name: value for name, value in figures.items() if value is not None})
         losses.append(judgement.losses)

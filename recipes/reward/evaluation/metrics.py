@@ -61,6 +61,11 @@ class Judgement:
     outputs_RA: Tensor  # on the CPU
     objective: Objective
 
+    def among(self, chosen: np.ndarray) -> Judgement:
+        """`chosen` is a mask over the examples."""
+        reads = np.repeat(chosen, self.examples.read_counts)
+        return Judgement(self.examples[chosen], self.outputs_RA[reads], self.objective)
+
     @cached_property
     def targets(self) -> Targets:
         return Targets.of(self.examples)

@@ -103,7 +103,8 @@ def fill(
             console.say(f"Continuing the features: {done.texts_cached:,} texts are cached, and {len(missing):,} new.")
         extract, passes = load()
         started = time.monotonic()
-        tokens = _extract(store, texts, missing, with_shallower(readout, store.spec.base), extract, passes, world)
+        readout = readout if store.trained else with_shallower(readout, store.spec.base)
+        tokens = _extract(store, texts, missing, readout, extract, passes, world)
         world.barrier()  # every machine has written its copy
     return replace(done, tokens=tokens, seconds=time.monotonic() - started)
 

@@ -51,7 +51,7 @@ class FeatureStore:
     def __init__(self, spec: BackboneSpec, trained: str | None, cache_dir: Path) -> None:
         """`trained` fingerprints the weights that a run has put on the base model."""
         key = digest(CACHE_VERSION, spec.base.fingerprint, spec.precision, spec.quantization, spec.plain, trained)
-        self.spec, self.folder = spec, cache_dir / "features" / key
+        self.spec, self.trained, self.folder = spec, trained, cache_dir / "features" / key
         self.description = f"{spec.base.name} in {spec.precision}{', as a run trained it' * bool(trained)}"
         self.sound: set[Path] = set()
         self.job = ""

@@ -43,19 +43,24 @@ class TrainedTexts:
         added = [examples.arrays[name][examples.text_rows] for name in HASHES]
         return TrainedTexts(np.unique(np.concatenate([self.hashes, *added])))
 
+    def has(self, hashes: np.ndarray) -> np.ndarray:
+        return self.hashes.searchsorted(hashes, "right") > self.hashes.searchsorted(hashes)
+
     def cover(self, examples: Examples) -> np.ndarray:
         """Per example, whether all of its texts were trained on, in whatever order and with whatever label."""
-        known = np.any([np.isin(examples.arrays[name][examples.text_rows], self.hashes) for name in HASHES], axis=0)
+        known = np.any([self.has(examples.arrays[name][examples.text_rows]) for name in HASHES], axis=0)
         return np.bincount(examples.text_examples[~known], minlength=len(examples)) == 0
 
 
-def without_leaks(examples: Examples, trained: TrainedTexts) -> tuple[Examples, int]:
-    """The examples to measure, and how many were trained on. If all were, the user means to measure the fit."""
-    leaked = trained.cover(examples)
-    return examples if leaked.all() else examples[~leaked], int(leaked.sum())
+def rows_to_measure(leaked: np.ndarray, keep_leaked: bool = False) -> np.ndarray:
+    """Those that were not trained on. If there are none, the user means to measure the fit."""
+    return ~leaked | leaked.all() | keep_leaked
 
 
-def leak_note(title: str, leaked: int, rows: int) -> str | None:
-    if leaked and leaked == rows:
-        return f"All {rows:,} {title} were trained on, so their figures say nothing about new rows."
-    return f"{leaked:,} of the {rows:,} {title} were trained on, and are left out of the figures." if leaked else None
+def leak_note(title: str, leaked: np.ndarray, measured: np.ndarray) -> str | None:
+    if not leaked.any():
+        return None
+    if leaked.all():
+        return f"All {len(leaked):,} {title} were trained on, so their figures say nothing about new rows."
+    fate = "flatter the figures" if measured.all() else "are left out of the figures"
+    return f"{leaked.sum():,} of the {len(leaked):,} {title} were trained on, and {fate}."

@@ -42,8 +42,8 @@ def test_scattered_rows_of_one_prompt_compute_it_once(llama, tmp_path, computed,
     run("packed")
     assert sum(computed) < 0.35 * one_by_one
     computed.clear()
-    here(REWARD, "evaluate", tmp_path / "packed", data)
-    assert sum(computed) < 0.35 * one_by_one
+    here(REWARD, "evaluate", tmp_path / "packed", data, "--cache_dir", tmp_path / "empty")
+    assert 0 < sum(computed) < 0.35 * one_by_one
     run("small", "--train.micro_batch_tokens", 200)
     assert max(computed) <= 200 and sum(computed) < 0.6 * one_by_one
     run("two", ranks=two_ranks)

@@ -9,13 +9,14 @@ from helpers import write_rows
 from tiny_models import build_tokenizer
 from torch import tensor
 
+from launcher.statistics import wilson_interval
 from recipes.common.data.sources import find_sources
 from recipes.common.text.encoder import Encoder
 from recipes.reward import losses
 from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.prepare import prepare
 from recipes.reward.evaluation import metrics
-from recipes.reward.evaluation.rewardbench import benchmark_scores
+from recipes.reward.evaluation.benchmarks import benchmark_scores
 from recipes.reward.settings import FeedbackSettings, LossSettings
 
 
@@ -80,11 +81,11 @@ def test_accuracy_counts_a_tie_half_and_stands_beside_the_length_baseline(judge)
     }
     assert {name: found[name] for name in expected} == expected
     assert found["calibration_error"] == pytest.approx(0.75 * (0.75 - 2 / 3))
-    assert "does not beat" in judgement.length_verdict()
+    assert "does not beat" in judgement.verdict()
 
 
 def test_interval_auc_and_spearman():
-    assert metrics.wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert metrics.auc(np.array([1, 2, 2, 3]), np.array([False, False, True, True])) == 0.875
     assert metrics.spearman(np.array([1, 2, 30, 40]), np.array([1, 3, 2, 4])) == pytest.approx(0.8)
 

@@ -2,9 +2,7 @@
 
 import random
 
-import numpy as np
 import pytest
-import torch
 import yaml
 from helpers import (
     REWARD,
@@ -18,18 +16,9 @@ from helpers import (
     write_pairs,
     write_rows,
 )
-from sklearn.linear_model import LogisticRegression
-from tiny_models import build_tokenizer
 
 from launcher.errors import UserError
-from recipes.common.data.sources import find_sources
 from recipes.common.model import backbone
-from recipes.common.text.encoder import Encoder
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.prepare import prepare
-from recipes.reward.linear.fit import LinearFit
-from recipes.reward.losses import Objective, Targets
-from recipes.reward.settings import FeedbackSettings
 
 
 @pytest.mark.parametrize("flags", [[], ["--model.head", "lora", "--train.learning_rate", 3e-3, "--train.epochs", 3]])
@@ -63,20 +52,6 @@ def test_all_kinds_mix_in_one_run(llama, tmp_path):
     assert {f"validation/{name}" for name in ("auc", "top1_accuracy", "spearman", "step_accuracy")} <= set(
         result["metrics"]
     )
-
-
-def test_the_fit_converges_to_scikit_learns_solution(tmp_path):
-    rows = RowEncoder(Encoder(build_tokenizer()), 200, 500)
-    examples = prepare(find_sources([str(write_pairs(tmp_path / "a.jsonl", 200))]), FeedbackSettings(), rows, tmp_path)
-    torch.manual_seed(0)
-    features = torch.randn(400, 12) @ torch.randn(12, 12)
-    features[::2, 0] += 1
-    features = (features - features.mean(0)) * torch.logspace(-1, 1, 12)
-    fit = LinearFit(features, Targets.of(examples), Objective(torch.ones(1), torch.ones(1)))
-    differences = ((features[::2] - features[1::2]) * fit.scale_H).numpy()
-    reference = LogisticRegression(alpha=0.01 * 400, fit_intercept=False, tol=1e-9, max_iter=999)
-    reference.fit(np.concatenate([differences, -differences]), [1] * 200 + [0] * 200)
-    np.testing.assert_allclose(fit.head(0.01) / fit.scale_H, reference.coef_, atol=1e-3)
 
 
 @pytest.fixture
@@ -148,7 +123,7 @@ def test_early_stopping_keeps_the_best_weights(base, pairs, tmp_path):
 
 def test_lora_starts_from_a_fitted_head_or_an_earlier_run(base, pairs, tmp_path):
     still = ["--model.head", "lora", "--train.learning_rate", 0]
-    expected = train(REWARD, tmp_path / "linear", *base, "--model.layer", "last")["metrics"]["validation/loss"]
+    expected = train(REWARD, tmp_path / "linear", *base)["metrics"]["validation/loss"]
     fitted = train(REWARD, tmp_path / "fitted", *base, *still, "--model.head_init", "fit")
     assert fitted["metrics"]["validation/loss"] == pytest.approx(expected, abs=1e-4)
     trained = train(

@@ -1,0 +1,107 @@
+"""The `audit` command: a run's labelled rows, with those first that the other rows contradict most."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher import console
+from launcher.errors import UserError
+from launcher.run_folder import SETTINGS
+from launcher.runtime.world import World
+from launcher.settings.parse import read_yaml
+from recipes.common.data.rows import Row
+from recipes.common.data.sources import Source, check_not_input, find_sources
+from recipes.common.data.writers import check_writable
+from recipes.common.model.saved import SavedModel, chosen_precision
+from recipes.reward.commands.output import rows_output, with_columns
+from recipes.reward.data.account import show_account
+from recipes.reward.data.examples import Examples
+from recipes.reward.data.load import SAMPLE, weighted
+from recipes.reward.data.prepare import prepare
+from recipes.reward.data.reading import RecordReader
+from recipes.reward.evaluation.metrics import Judgement
+from recipes.reward.linear.features import Features
+from recipes.reward.linear.frozen import frozen_features
+from recipes.reward.linear.selection import HeadChoice
+from recipes.reward.losses import Objective
+from recipes.reward.network import RewardRecord, saved_rows
+from recipes.reward.readout import Readout
+from recipes.reward.settings import AuditSettings, RewardSettings
+from recipes.reward.start import has_stock_head, stock_head
+
+LIKELY_WRONG = 0.8
+
+
+def audit(settings: AuditSettings, world: World) -> None:
+    with rows_output(settings.output, world) as writer:
+        saved = SavedModel.of(settings.run, RewardRecord)
+        if not (path := saved.folder.parent / SETTINGS).is_file():
+            raise UserError(f"{settings.run} has no {SETTINGS}, which names its data. Name the run's whole folder.")
+        trained = RewardSettings.model_validate(read_yaml(path) | {"cache_dir": settings.cache_dir})
+        sources = find_sources(trained.data.train or [str(SAMPLE)], "train")
+        check_not_input(sources, settings.output)
+        check_writable(settings.output, ())
+        judgement = _out_of_fold(settings, trained, saved, sources, world)
+        if not world.is_main:
+            return
+        suspicions = suspicion(judgement)
+        rows = _ranked_rows(judgement.examples, suspicions, sources, trained)[: settings.count]
+        check_writable(settings.output, rows)
+        with writer() as write:
+            for row in rows:
+                write(row)
+        console.say(
+            f"Wrote {len(rows):,} rows to {settings.output or 'standard output'}, the most suspect first. "
+            f"{(suspicions > LIKELY_WRONG).sum():,} have a suspicion above {LIKELY_WRONG}."
+        )
+
+
+def _out_of_fold(
+    settings: AuditSettings,
+    trained: RewardSettings,
+    saved: SavedModel[RewardRecord],
+    sources: list[Source],
+    world: World,
+) -> Judgement:
+    """By linear heads on the untouched base model, since whatever the run trained has seen these labels."""
+    spec = saved.spec(saved.base(settings.cache_dir, settings.base), chosen_precision(settings, world))
+    rows = saved_rows(saved, spec)
+    examples = weighted(prepare(sources, trained.data, rows, settings.cache_dir), trained.data.weights)
+    show_account("Train", examples, rows.max_length)
+    readout = saved.details.readout(spec.layers or spec.base.layers, rows)
+    store, _ = frozen_features([examples], spec, readout, None, trained, world)
+    objective = Objective.for_data(examples, trained.loss, world.device)
+    suits = readout == Readout((spec.base.layers,)) and spec.base.config.num_labels == len(objective.weights_A)
+    towards = world.from_main(partial(stock_head, spec.base)) if suits and has_stock_head(spec.base) else None
+    features = partial(Features.of_file, store, examples=examples)
+    choice = HeadChoice(features, examples, objective, world, trained.data.split_seed, trained.train.l2, towards)
+    held_out = choice.choose(readout).held_out
+    if not held_out:
+        raise UserError("All rows have the same prompt, so none can be judged by the others. Add rows.")
+    return Judgement(examples, held_out[max(held_out)], objective)
+
+
+def suspicion(judgement: Judgement) -> np.ndarray:
+    """From 0 to 1. For a pair or a thumb, it is the probability that the model gives to the opposite label."""
+    pairs = judgement.targets.comparisons
+    unavoidable = torch.special.entr(pairs.probability) + torch.special.entr(1 - pairs.probability)  # a tie's loss
+    least_E = torch.zeros(len(judgement.examples)).index_add(0, pairs.example, unavoidable)
+    return -np.expm1(-np.maximum(judgement.losses - least_E.numpy(), 0).astype(float))
+
+
+def _ranked_rows(
+    examples: Examples, suspicions: np.ndarray, sources: list[Source], trained: RewardSettings
+) -> list[dict[str, Any]]:
+    """A row that gives several examples is as suspect as the worst of them."""
+    by_record = dict(zip(examples.column("record").tolist(), suspicions.tolist(), strict=True))
+    reader = RecordReader(sources, trained.data, None)
+    found: dict[int, tuple[float, Row]] = {}
+    for number, (_, row, _, _) in enumerate(reader.records()):
+        if number in by_record:
+            found[reader.rows_read] = max(by_record[number], found.get(reader.rows_read, (0.0, row))[0]), row
+    return [
+        with_columns(row.values, {"suspicion": value, "where": row.where})
+        for value, row in sorted(found.values(), key=lambda entry: -entry[0])
+    ]
