@@ -34,7 +34,7 @@ class Batcher:
     """
 
     def __init__(self, model: RewardModel) -> None:
-        self.model = model
+        self.model, self.passes = model, model.passes  # made here, where an error stops the server
         self.waiting: queue.SimpleQueue[Waiting] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -56,7 +56,7 @@ class Batcher:
 
     def _rounds(self, texts: list[np.ndarray]) -> list[np.ndarray]:
         """Texts that can share a pass stay together: those with a common opening, or else those of a like length."""
-        costs, budget = np.array([len(text) for text in texts]), self.model.passes.budget
+        costs, budget = np.array([len(text) for text in texts]), self.passes.budget
         if not self.model.packs or costs.sum() <= PASSES_PER_ROUND * budget:
             return micro_batches(np.argsort(costs), costs, PASSES_PER_ROUND * budget)
         groups, costs = related_groups(texts, costs, budget)

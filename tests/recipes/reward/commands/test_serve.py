@@ -14,7 +14,6 @@ from helpers import REWARD, train
 from tiny_models import TEMPLATE, build_tokenizer
 from tokenizers import decoders, normalizers
 
-from launcher.runtime.passes import PassRunner
 from recipes.common.text.encoder import Encoder
 from recipes.reward import RewardModel
 from recipes.reward.commands.batcher import Batcher
@@ -150,7 +149,7 @@ def test_a_long_text_is_cut_and_flagged_in_every_form(call, model):
 
 @pytest.fixture
 def in_small_rounds(model):
-    return replace(model, passes=PassRunner(torch.device("cpu"), budget=16))
+    return replace(model, budget=16)
 
 
 def test_the_work_of_clients_that_have_gone_is_dropped(in_small_rounds):
