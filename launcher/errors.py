@@ -22,6 +22,10 @@ class UserError(Stop):
         super().__init__(message, status=2)
 
 
+class NeedsRestart(UserError):
+    """A sharded rank ran out of memory amid collectives, so all must start anew, with less memory for a pass."""
+
+
 @contextmanager
 def exit_on_stop() -> Iterator[None]:
     try:

@@ -2,7 +2,7 @@
 
 import atexit
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ lazy import datasets.builder
 lazy import torch
 lazy from accelerate.state import AcceleratorState
 lazy from peft.tuners.lora import model as peft_lora
+lazy from torch import Tensor
 
 
 def run_exit_handlers() -> None:
@@ -25,6 +26,16 @@ def cpu_flash_attention() -> tuple[Any, Any]:
     """The forward and backward operators. The public call hides the log-sums that the backward one needs."""
     forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return forward, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Sequence[Tensor], longest: Sequence[int], **options: Any
+) -> Tensor:
+    """torch's memory-efficient CUDA kernel over texts laid end to end, causal and aligned at each text's end."""
+    states, causal_from_bottom_right = (query[None], key[None], value[None]), 2
+    keeps_log_sums = torch.is_grad_enabled() and any(part.requires_grad for part in states)
+    arguments = *states, None, *offsets, *longest, 0.0, causal_from_bottom_right, keeps_log_sums
+    return torch.ops.aten._efficient_attention_forward(*arguments, **options)[0].squeeze(0)
 
 
 def data_set_version(table: Any) -> str:

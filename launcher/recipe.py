@@ -10,14 +10,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher import run_folder
+from launcher import console, run_folder
 from launcher.errors import UserError, exit_on_stop
-from launcher.launch.group import STOP_SIGNALS, Job, RankGroup
+from launcher.launch.config import load_config
+from launcher.launch.group import STOP_SIGNALS, Job, Outcome, RankGroup
 from launcher.launch.outer import inspect_outer, is_surplus_process
-from launcher.launch.plan import make_plan
+from launcher.launch.plan import Plan, make_plan
 from launcher.settings.base import LaunchSettings, RunSettings
 from launcher.settings.parse import parse
 
+LEAST_MEMORY_SHARE = 0.1
 # Called in every rank with (settings, world). As "module:function" it keeps torch out of --help.
 Target = str | Callable[..., None]
 
@@ -52,7 +54,10 @@ class Recipe:
             lines = [f"  {word:10}{other.settings.__doc__}" for word, other in self.commands.items()]
             epilog = "\n".join(["commands, each with its own --help:", *lines])
         options: dict[str, Any] = {"positionals": command.positionals, "presets": self.presets, "epilog": epilog}
-        return name, parse(command.settings, flags, prog, **options)
+        settings = parse(command.settings, flags, prog, **options)
+        if isinstance(settings, RunSettings) and settings.config:
+            settings = settings.with_config_defaults(load_config(settings.config, {}).sharding.train)
+        return name, settings
 
     def main(self, argv: Sequence[str] | None = None, program: str | None = None) -> None:
         if is_surplus_process():
@@ -67,18 +72,30 @@ class Recipe:
             if isinstance(settings, RunSettings):
                 outer.check_joined(plan.machines)
                 folder = settings.output_dir or run_folder.new_name(self.name)
-                settings = settings.model_copy(update={"output_dir": folder})
+                settings = settings.with_config_defaults(plan.train_defaults).model_copy(update={"output_dir": folder})
                 if plan.machine_rank == 0 and not settings.dry_run:
                     run_folder.check_usable(folder, settings)
                 plan.show()
             else:
                 plan = replace(plan, shard=False)  # only training shards
-            with RankGroup(plan, outer.environment) as group:
-                _forward_signals(group)
-                outcome = group.run(Job(program, name, settings.model_dump(mode="json")))
-            if outcome.status and folder:
-                run_folder.record_end(folder, outcome.status, outcome.message)
-            outcome.check()
+            _run(Job(program, name, settings.model_dump(mode="json")), plan, outer.environment, folder).check()
+
+
+def _run(job: Job, plan: Plan, environment: dict[str, str], folder: Path | None) -> Outcome:
+    started_empty = folder and not run_folder.holds_work(folder)
+    while True:
+        with RankGroup(plan, environment) as group:
+            _forward_signals(group)
+            outcome = group.run(job)
+        if outcome.status and folder:
+            run_folder.record_end(folder, outcome.status, outcome.message)
+        if not (outcome.needs_restart and folder and plan.machines == 1 and plan.memory_share > LEAST_MEMORY_SHARE):
+            return outcome
+        console.say("A rank ran out of memory. Starting again from the last checkpoint, with half as much for a pass.")
+        plan = replace(plan, memory_share=plan.memory_share / 2)
+        own = folder / run_folder.REPLACEMENT if (folder / run_folder.REPLACEMENT).exists() else folder
+        if run_folder.holds_work(own) and (own != folder or not job.settings["overwrite"] or started_empty):
+            job = replace(job, settings=job.settings | {"resume": True, "overwrite": False})
 
 
 def _forward_signals(group: RankGroup) -> None:

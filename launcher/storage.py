@@ -97,9 +97,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(path.read_text())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a backup.") from error
-    if content.get("format_version") != version:
+    if content.get("format_version") not in range(1, version + 1):
         raise UserError(
-            f"{path} has format {content.get('format_version')}, and this release reads format {version}. "
+            f"{path} has format {content.get('format_version')}, and this release reads up to {version}. "
             "Upgrade the package."
         )
     return content

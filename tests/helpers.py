@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import random
@@ -179,3 +180,19 @@ def planted(kind, rng):
         "ratings": {"response": answer(middle), "helpfulness": 20 * middle, "verbosity": -middle if up else None},
         "steps": {"completions": [answer(4 * up), answer(4 * flip)], "labels": [up, flip]},
     }[kind]
+
+
+def flash_on_the_cpu(query, key, value, query_offsets, key_offsets, longest_query, longest_key, **options):
+    """What torch documents for varlen_attn, computed plainly. With it, the GPU's layout and offsets run anywhere."""
+    (left, right), outputs = options["window_size"], []
+    assert options["enable_gqa"] and query_offsets.dtype == key_offsets.dtype == torch.int32
+    for own, seen in zip(itertools.pairwise(query_offsets), itertools.pairwise(key_offsets), strict=True):
+        q, k, v = (part.transpose(0, 1) for part in (query[slice(*own)], key[slice(*seen)], value[slice(*seen)]))
+        assert q.shape[1] <= longest_query and k.shape[1] <= longest_key
+        ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
+        sees = (ahead <= right) & ((ahead >= -left) | (left < 0))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, sees, scale=options["scale"], enable_gqa=True
+        )
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)

@@ -5,7 +5,12 @@ import json
 import tarfile
 
 import pytest
-from helpers import CAUSAL, REWARD, ROOT, assert_same_weights, command, here, losses, read_rows, train
+import torch
+from helpers import CAUSAL, REWARD, ROOT, command, here, losses, read_rows, train
+
+from recipes.causal_lm.task import LanguageRecord
+from recipes.common.model.saved import SavedModel
+from recipes.reward.network import RewardRecord
 
 
 @pytest.fixture
@@ -37,7 +42,8 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(name, expected, tmp_pat
     train(was["program"], run, *was["flags"], "--resume")
     assert "Resuming after step 3" in capsys.readouterr().out
     assert losses(run) == pytest.approx(was["losses"], abs=1e-5)
-    assert_same_weights(tmp_path / name, run)
+    kind = RewardRecord if name == "lora" else LanguageRecord
+    torch.testing.assert_close(*(SavedModel.of(folder, kind).weights() for folder in (run, name)), atol=1e-4, rtol=0)
 
 
 def test_a_sweep_is_recognised_and_ranked_as_it_was(expected, tmp_path):

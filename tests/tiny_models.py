@@ -13,12 +13,26 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant{{ '\n' }}{% endif %}"
 )
 VOCABULARY = 500
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 EXTRAS = {
     "mistral": {"sliding_window": 8},
     "qwen3": {"head_dim": 8},
     "gemma": {"head_dim": 8},
     "gemma2": {"head_dim": 8, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0},
     "gemma3_text": {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 8},
+    "granitemoe": {"num_local_experts": 4, "attention_multiplier": 0.2},
+    "granite": {
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.5,
+        "embedding_multiplier": 3.0,
+        "logits_scaling": 4.0,
+    },
+    "olmo3": {"sliding_window": 8},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmoe": EXPERTS,
+    "qwen2_moe": EXPERTS | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 32},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 16, "head_dim": 8},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
 }
 

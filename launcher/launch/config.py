@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from launcher.errors import UserError
+from launcher.launch import backends
 from launcher.settings.base import Words
 from launcher.settings.parse import read_yaml
 
@@ -21,7 +22,7 @@ IGNORED = {
 class AccelerateConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
-    distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU", "FSDP"] = "NO"
+    distributed_type: Literal["NO", "MULTI_GPU", "MULTI_CPU", "FSDP", "DEEPSPEED"] = "NO"
     num_processes: int | None = Field(default=None, ge=1)
     gpu_ids: Words = ()
     use_cpu: bool = False
@@ -31,6 +32,17 @@ class AccelerateConfig(BaseModel):
     main_process_ip: str | None = None
     main_process_port: int | None = None
     fsdp_config: dict[str, Any] = {}
+    deepspeed_config: dict[str, Any] = {}
+    parallelism_config: dict[str, Any] = {}
+
+    @property
+    def sharding(self) -> backends.Sharding:
+        sharding = backends.Sharding()
+        if self.distributed_type == "FSDP":
+            sharding = backends.from_fsdp(self.fsdp_config)
+        elif self.distributed_type == "DEEPSPEED":
+            sharding = backends.from_deepspeed(self.deepspeed_config)
+        return backends.with_parallelism(sharding, self.parallelism_config)
 
     @field_validator("distributed_type", "mixed_precision", mode="before")
     @classmethod
@@ -52,7 +64,9 @@ def find_config(name: str) -> Path:
 
 
 def load_config(name: str | None, overrides: dict[str, Any]) -> AccelerateConfig:
-    values = (read_yaml(find_config(name)) if name else {}) | overrides
+    values = read_yaml(find_config(name)) if name else {}
+    for key, value in overrides.items():
+        values[key] = (values.get(key) or {}) | value if isinstance(value, dict) else value
     values = {
         key: value
         for key, value in values.items()
@@ -65,6 +79,4 @@ def load_config(name: str | None, overrides: dict[str, Any]) -> AccelerateConfig
         key = str(problem["loc"][0])
         fix = "Check its spelling, or remove it" if problem["type"] == "extra_forbidden" else problem["msg"]
         raise UserError(f"{name or 'The launch'}: `{key}: {values[key]}` is not supported. {fix}.") from error
-    if config.distributed_type == "FSDP" and config.fsdp_config.get("fsdp_offload_params"):
-        raise UserError(f"{name}: fsdp_offload_params is not supported. Remove it, and shard over more GPUs.")
     return config

@@ -49,6 +49,7 @@ class Job:
 class Outcome:
     status: int = 0
     message: str = ""
+    needs_restart: bool = False
 
     def check(self) -> None:
         if self.status:
@@ -120,6 +121,7 @@ class RankGroup:
             else:
                 failures += [outcome] if outcome.status else []
         if failures:
+            failures.sort(key=lambda failure: not failure.needs_restart)  # the others only miss that rank
             # After a fault the others may be stuck in a collective; after a signal they are closing their logs.
             self.close(patience=2 if self.busy and failures[0].status < 128 else 10)
             return failures[0]

@@ -7,6 +7,7 @@ process of each machine carries on with the user's original environment; the oth
 import argparse
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ LEAKED = re.compile(
     r"|(PMI|OMPI_COMM_WORLD|MV2_COMM_WORLD)_(LOCAL_)?(RANK|SIZE)"  # accelerate would take them for ours
 )
 OVERWRITTEN = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+DEEPSPEED_FLAGS = (
+    *("zero_stage", "offload_optimizer_device", "offload_param_device", "deepspeed_config_file"),
+    *("gradient_clipping", "gradient_accumulation_steps"),
+)
 PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 CONFIG_FLAGS = (
     *("num_processes", "gpu_ids", "mixed_precision"),
@@ -89,7 +94,17 @@ def _accelerate_request(command: list[str]) -> tuple[str | None, dict[str, Any]]
     for backend in ("fsdp", "deepspeed", "megatron_lm"):
         parser.add_argument(f"--use_{backend}", dest="distributed_type", action="store_const", const=backend)
     parser.add_argument("--multi_gpu", "--multi-gpu", dest="distributed_type", action="store_const", const="MULTI_GPU")
-    flags = vars(parser.parse_known_args(command)[0])
+    for name in DEEPSPEED_FLAGS:
+        parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", dest=f"deepspeed_config.{name}")
+    for word in command:
+        name = word.partition("=")[0].removeprefix("--")
+        if word.startswith("--") and (section := re.match(r"fsdp|parallelism(?=.config)", name)):
+            with suppress(argparse.ArgumentError):  # given twice
+                parser.add_argument(f"--{name}", dest=f"{section[0]}_config.{name.replace('-', '_')}")
+    flags: dict[str, Any] = {}
+    for name, value in vars(parser.parse_known_args(command)[0]).items():
+        group, _, key = name.rpartition(".")
+        (flags.setdefault(group, {}) if group else flags)[key] = value
     if "gpu_ids" in flags:
         flags.setdefault("num_processes", None)
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))

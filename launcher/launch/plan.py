@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from launcher import console
 from launcher.errors import UserError
@@ -16,11 +17,17 @@ from launcher.settings.base import LaunchSettings, Precision
 @dataclass(frozen=True)
 class Plan:
     processes: int = 1  # on this machine
-    gpus: tuple[Gpu, ...] = ()  # one per process; none on the CPU
+    gpus: tuple[Gpu, ...] = ()  # one per process, and any spare ones after those; none on the CPU
     cores: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     cpu_asked: bool = False
     config_precision: Precision | None = None
     shard: bool = False
+    reshard: bool = True  # drop a layer's gathered weights between its forward and backward passes
+    offload: bool = False  # keep shards in main memory
+    replicas: int = 1  # groups of ranks that each hold all shards
+    memory_share: float = 1.0  # of what is free for a pass; it falls when sharded ranks run out of memory
+    train_defaults: dict[str, Any] = field(default_factory=dict)  # what the config says about the --train flags
+    note: str = ""
     machines: int = 1
     machine_rank: int = 0
     meeting_address: str | None = None  # host:port, for several machines
@@ -38,6 +45,8 @@ class Plan:
         return "bf16" if cpu_multiplies("bf16") else "fp32"
 
     def show(self) -> None:
+        if self.note:
+            console.say(self.note)
         first = self.machine_rank * self.processes
         if self.gpus:
             rows = [(first + n, gpu.index, gpu.name, f"{gpu.free / 2**30:.1f} GiB") for n, gpu in enumerate(self.gpus)]
@@ -76,14 +85,25 @@ def make_plan(settings: LaunchSettings, outer: Outer, *, one_process: bool = Fal
         else:
             cpu_asked = True  # an empty CUDA_VISIBLE_DEVICES
     if one_process:
-        chosen, processes, config = chosen[:1], 1, config.model_copy(update={"num_machines": 1, "machine_rank": 0})
-    processes = len(chosen) or processes or 1
+        config = config.model_copy(update={"num_machines": 1, "machine_rank": 0})
+    processes, sharding = 1 if one_process else len(chosen) or processes or 1, config.sharding
+    ranks, replicas = processes * config.num_machines, sharding.replicas or config.num_machines
+    if sharding.shards and sharding.shards * replicas != ranks and not one_process:
+        raise UserError(
+            f"parallelism_config asks for {replicas} x {sharding.shards} ranks, but there are {ranks}. Make them agree."
+        )
+    precision: Any = config.mixed_precision or sharding.precision
     return Plan(
         processes=processes,
         gpus=tuple(chosen),
         cpu_asked=cpu_asked,
-        config_precision="fp32" if config.mixed_precision == "no" else config.mixed_precision,
-        shard=config.distributed_type == "FSDP" and processes * config.num_machines > 1,
+        config_precision="fp32" if precision == "no" else precision,
+        shard=sharding.shard and (ranks > replicas or sharding.offload),
+        reshard=sharding.reshard,
+        offload=sharding.offload,
+        replicas=replicas,
+        train_defaults=sharding.train,
+        note=sharding.note,
         machines=config.num_machines,
         machine_rank=config.machine_rank,
         meeting_address=_meeting_address(config),

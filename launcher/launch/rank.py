@@ -16,7 +16,7 @@ from pathlib import Path
 lazy import torch
 
 from launcher import console, private_apis
-from launcher.errors import Stop, UserError, first_line
+from launcher.errors import NeedsRestart, Stop, UserError, first_line
 from launcher.launch.group import Job, Outcome
 from launcher.launch.plan import Plan
 from launcher.recipe import load_recipe
@@ -42,7 +42,7 @@ def describe_failure(error: Exception) -> Outcome:
     if isinstance(error, Stop):
         if not error.status:
             console.say(str(error))
-        return Outcome(error.status, str(error))
+        return Outcome(error.status, str(error), isinstance(error, NeedsRestart))
     # safetensors wraps the operating system's error in its own.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         return Outcome(

@@ -10,7 +10,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from launcher import console
-from launcher.errors import UserError
+from launcher.errors import NeedsRestart, UserError
 from launcher.launch.plan import Plan
 from launcher.runtime import lanes
 from launcher.runtime.batching import balance, micro_batches
@@ -59,12 +59,21 @@ class MicroBatch:
 
 class PassRunner:
     def __init__(
-        self, device: torch.device, ranks: Ranks | None = None, budget: int | None = None, *, two_lanes: bool = False
+        self,
+        device: torch.device,
+        ranks: Ranks | None = None,
+        budget: int | None = None,
+        *,
+        two_lanes: bool = False,
+        make_room: Callable[[], str | None] = str,
     ) -> None:
+        """`make_room` lets a single example take less memory. If it cannot, it returns advice, which may be empty."""
         self.ranks = ranks or Alone()
-        self.budget = budget or self.ranks.micro_batch_tokens or (GPU_TOKENS if device.type == "cuda" else CPU_TOKENS)
+        usual = int((GPU_TOKENS if device.type == "cuda" else CPU_TOKENS) * self.ranks.plan.memory_share)
+        self.budget = budget or self.ranks.micro_batch_tokens or usual
         self.two_lanes = two_lanes and device.type == "cpu" and not self.ranks.plan.shard and lanes.have_cores()
-        self.ran_short = False
+        self.make_room, self.ran_short = make_room, False
+        self.latest: list[int] = []  # the examples at work
 
     def divide(self, indices: np.ndarray, costs: np.ndarray) -> list[MicroBatch]:
         """This rank's share of the examples."""
@@ -78,11 +87,17 @@ class PassRunner:
         if self.ranks.plan.shard:
             most = max(len(micro_batches(share, costs, budget)) for share in shares)
             mine += [MicroBatch(indices[[costs[indices].argmin()]], counts=False) for _ in range(most - len(mine))]
+        self.latest = mine[0].indices.tolist() if mine else self.latest
         return mine
 
     def run[T](self, work: Callable[[MicroBatch], T], batches: list[MicroBatch]) -> list[T]:
         alone, first, second = ([batch for batch in batches if batch.lane == lane] for lane in range(3))
-        return [work(batch) for batch in alone] + (lanes.side_by_side(work, first, second) if first or second else [])
+
+        def noted(batch: MicroBatch) -> T:
+            self.latest = batch.indices.tolist()
+            return work(batch)
+
+        return [noted(batch) for batch in alone] + (lanes.side_by_side(work, first, second) if first or second else [])
 
     def accumulate[T](
         self,
@@ -98,22 +113,25 @@ class PassRunner:
         return results
 
     def within_memory[T](self, work: Callable[[], T], costs: np.ndarray) -> T:
-        """Run `work` over examples of these costs, with a lower token budget each time that memory runs out."""
-        before, advice = (self.budget, self.ran_short), self.ranks.memory_advice
+        """Run `work` again each time that memory runs out: with fewer examples a pass, and then with a leaner pass."""
+        before = self.budget, self.ran_short, self.latest
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
                 pass  # leaving the handler frees the failed attempt's tensors
-            if self.ranks.plan.shard:
-                raise UserError(f"Out of GPU memory. Lower --train.micro_batch_tokens. {advice}")
-            if (self.ran_short and self.budget <= costs.min()) or len(costs) == 1:
-                self.budget, self.ran_short = before  # a server goes on, and the budget was not to blame
-                raise UserError(f"Out of GPU memory on one example (up to {costs.max():,} tokens). {advice}")
-            self.ran_short = True
-            self.budget = max(1, min(self.budget, int(costs.sum())) // 2)
-            console.warn(f"Rank {self.ranks.rank} ran out of memory; retrying with {self.budget:,} tokens a pass.")
             release_memory()
+            cost = int(costs[self.latest].sum())
+            if len(self.latest) > 1:
+                self.budget, self.ran_short = max(1, min(self.budget, cost) // 2), True
+            elif (advice := self.make_room()) is not None:
+                self.budget, self.ran_short, self.latest = before  # a server goes on; the budget was not to blame
+                raise UserError(
+                    f"Out of GPU memory on one example ({cost:,} tokens). {advice or self.ranks.memory_advice}"
+                )
+            if self.ranks.plan.shard:
+                raise NeedsRestart(f"Out of GPU memory. Lower --train.micro_batch_tokens. {self.ranks.memory_advice}")
+            console.warn(f"Rank {self.ranks.rank} ran out of memory, and tries again with less at once.")
 
     def _divide_groups(self, groups: list[np.ndarray], group_costs: np.ndarray, costs: np.ndarray) -> list[MicroBatch]:
         """Whole groups. A group may exceed the budget, so once memory has run short they are cut to it."""
@@ -155,4 +173,4 @@ class PassRunner:
             results = send_to_device(self.run(work, batches), "cpu")
             return [(batch.indices, result) for batch, result in zip(batches, results, strict=True) if batch.counts]
 
-        return self.ranks.gather(self.within_memory(my_share, costs[indices]))
+        return self.ranks.gather(self.within_memory(my_share, costs))

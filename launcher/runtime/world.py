@@ -100,7 +100,7 @@ def join(
     precision, on_gpu = plan.precision(settings.precision), bool(plan.gpus) and not (run and run.dry_run)
     if on_gpu:
         bind(plan.gpus, int(os.environ.get("LOCAL_RANK", 0)))
-    if plan.processes * plan.machines > 1 and not dist.is_initialized():
+    if (plan.processes * plan.machines > 1 or plan.shard) and not dist.is_initialized():
         _meet(plan, store, on_gpu, abort)
     private_apis.forget_accelerator_settings()
     accelerator = Accelerator(
@@ -113,7 +113,7 @@ def join(
 
 def _meet(plan: Plan, path: Path | None, on_gpu: bool, abort: Callable[[str], None]) -> None:
     """accelerate adopts this process group. Its own would need a free port, even on one machine."""
-    rank, size = int(os.environ["RANK"]), plan.processes * plan.machines
+    rank, size = int(os.environ.get("RANK", 0)), plan.processes * plan.machines
 
     def connect(serves: bool) -> dist.Store:
         if not plan.meeting_address:
@@ -122,7 +122,7 @@ def _meet(plan: Plan, path: Path | None, on_gpu: bool, abort: Callable[[str], No
         return dist.TCPStore(host, int(port), is_master=serves, timeout=timedelta(minutes=15))
 
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        ("cuda:nccl,cpu:gloo" if plan.offload else "nccl") if on_gpu else "gloo",
         store=dist.PrefixStore("launcher", connect(rank == 0 and not plan.store_is_served)),
         rank=rank,
         world_size=size,

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    WrapValidator,
+    model_validator,
+)
 
 DEFAULT_PROJECT = "reward-launcher"
 HUB_NAME = re.compile(r"\w[\w.\-]*(/\w[\w.\-]*)*(:[^/]+)?(@[^/]+)?")
@@ -77,7 +86,9 @@ class TrainSettings(Section):
     warmup: float = option(0.05, "share of the steps over which the learning rate rises", ge=0, le=1)
     schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the learning rate decays")
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 turns clipping off", ge=0)
-    gradient_checkpointing: bool = option(False, "recompute activations to save memory")
+    gradient_checkpointing: Annotated[
+        bool, WrapValidator(lambda v, h: v if v is None else h(v)), PlainSerializer(lambda v: v)
+    ] = option(None, "recompute all layers' activations, or none (default: as needed)")
     log_every: int = option(1, "steps between lines of metrics.jsonl", ge=1)
     eval_every: int | None = option(None, "steps between validations (default: each epoch, or 500 steps)", ge=1)
     keep_best: bool = option(False, "end with the weights that had the lowest validation loss")
@@ -142,6 +153,14 @@ class RunSettings(LaunchSettings):
         """The settings that repeat this run anywhere."""
         local = {"config", "gpu_ids", "cache_dir", "dry_run", "output_dir", "resume", "overwrite"}
         return self.model_dump(mode="json", exclude=local)
+
+    def with_config_defaults(self, defaults: dict[str, Any]) -> Self:
+        """What an accelerate config says about the --train flags counts where they were not given."""
+        if not (unset := {name: value for name, value in defaults.items() if name not in self.train.model_fields_set}):
+            return self
+        return self.model_copy(
+            update={"train": self.train.model_validate(self.train.model_dump(exclude_unset=True) | unset)}
+        )
 
     def with_train_defaults(self, **defaults: Any) -> Self:
         unset = {name: value for name, value in defaults.items() if getattr(self.train, name) is None}

@@ -16,7 +16,7 @@ from launcher.training.optimizer import Optimizer
 from launcher.training.progress import Progress
 from launcher.training.run import Run
 from launcher.training.schedule import Schedule
-from launcher.training.sharding import is_sharded, whole
+from launcher.training.sharding import is_sharded, reshard, shaped_like
 from launcher.training.step import Stepper
 from launcher.training.task import Task
 
@@ -39,7 +39,7 @@ class Loop:
         self.optimizer = Optimizer(task.model, self.settings, self.world)
         self.stepper = Stepper(task, self.world, self.schedule, self.optimizer)
         self.progress = Progress(loss_scale=FP16_SCALE if self.world.precision == "fp16" else 1.0)
-        self.best_weights: dict[str, torch.Tensor] = {}  # on the first rank
+        self.best_weights: dict[str, torch.Tensor] = {}  # on the CPU: each rank's shards, or the first rank's copy
         self.saved_at = time.monotonic()
         self._copy_from_main(
             weight for weight in task.model.parameters() if weight.requires_grad or not task.pretrained
@@ -94,6 +94,7 @@ class Loop:
         self._copy_from_main(self._buffers().values())
         with torch.no_grad(), self.world.autocast(self.task.autocast):
             own = self.task.evaluate()
+        reshard(self.task.model)
         metrics = self.world.from_main(lambda: own)  # ranks that disagreed would stop at different steps
         if "validation/loss" in metrics and self.progress.step < self.schedule.steps:
             console.say(f"Step {self.progress.step}: validation loss {metrics['validation/loss']:.4f}")
@@ -103,9 +104,14 @@ class Loop:
     def _note_validation(self, metrics: dict[str, float]) -> None:
         if self.progress.note_validation(metrics) and self.settings.keep_best:
             for name, tensor in (self.optimizer.parameters | self._buffers()).items():
-                value = whole(tensor)
-                if self.world.is_main:
-                    self.best_weights[name] = value.to("cpu", copy=True)
+                self._keep_best(name, tensor)
+
+    def _keep_best(self, name: str, value: torch.Tensor) -> None:
+        like = self.optimizer.parameters.get(name, value)
+        if is_sharded(like) or self.world.is_main:
+            self.best_weights[name] = (
+                (shaped_like(like, value) if is_sharded(like) else value).detach().to("cpu", copy=True)
+            )
 
     def _conclude(self) -> dict[str, float]:
         progress = self.progress
@@ -117,7 +123,8 @@ class Loop:
             if progress.best_step != progress.step:
                 console.say(f"Keeping the weights of step {progress.best_step}, which had the lowest validation loss.")
                 for name in self.world.from_main(lambda: list(self.best_weights)):
-                    self._load(f"weight/{name}", self.world.from_main(lambda: self.best_weights[name]))  # noqa: B023
+                    own = self.best_weights.get(name, torch.empty(0))
+                    self._load(f"weight/{name}", own if is_sharded(own) else self.world.from_main(own.detach))
         if progress.skipped_steps:
             metrics["train/skipped_steps"] = progress.skipped_steps
         self.task.model.eval()
@@ -141,7 +148,7 @@ class Loop:
     def _load(self, entry: str, value: torch.Tensor) -> None:
         kind, _, name = entry.partition("/")
         if kind == "best":
-            self.best_weights |= {name: value.clone()} if self.world.is_main else {}
+            self._keep_best(name, value)
         elif name in self._buffers():
             self._buffers()[name].copy_(value)
         else:
@@ -151,6 +158,6 @@ class Loop:
         assert self.run.checkpoint
         path, state = self.run.checkpoint
         self.progress = Progress(**state)
-        for entry, value in checkpoints.load(path, self.world):
+        for entry, value in checkpoints.load(path, self.world, self.optimizer.parameters):
             self._load(entry, value)
         console.say(f"Resuming after step {self.progress.step}.")

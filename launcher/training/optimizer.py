@@ -10,10 +10,11 @@ from torch import nn
 from launcher.errors import UserError, optional_import
 from launcher.runtime.world import World
 from launcher.settings.base import TrainSettings
-from launcher.training.sharding import is_sharded, local, shaped_like, whole
+from launcher.training.sharding import is_sharded, local, reshard, shaped_like
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    reshard(model)
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
@@ -73,7 +74,7 @@ class Optimizer:
         squares = torch.stack([part.dot(part) for part in parts]).double().sum() / self.world.size
         for gradient in self._sharded_gradients():
             gradient *= self.world.size  # FSDP averaged them
-            squares += gradient.square().sum()
+            squares += torch.linalg.vector_norm(gradient).square() / self.world.plan.replicas
         return squares
 
     def _sharded_gradients(self) -> list[torch.Tensor]:
@@ -91,12 +92,12 @@ class Optimizer:
             self.adamw.step()
 
     def state(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Weights and moments, whole and one at a time, so that any number of ranks can load them."""
+        """Weights and moments, under names that do not depend on the number of ranks."""
         for name, parameter in self.parameters.items():
-            yield f"weight/{name}", whole(parameter)
+            yield f"weight/{name}", parameter.detach()
             for key, value in self.adamw.state[parameter].items():
                 if isinstance(value, torch.Tensor):
-                    yield f"tensor/{name}/{key}", whole(value)
+                    yield f"tensor/{name}/{key}", value
                 elif value is not None:
                     yield f"number/{name}/{key}", torch.tensor(value)
 

@@ -7,10 +7,12 @@ import shlex
 import time
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import torch
 import yaml
+from safetensors.torch import load_file
 
 from launcher import console, run_folder
 from launcher.errors import Stop, UserError
@@ -19,10 +21,9 @@ from launcher.runtime.cuda import peak_memory_gib
 from launcher.runtime.world import World
 from launcher.settings.base import RunSettings, flatten
 from launcher.settings.parse import read_yaml
-from launcher.storage import atomic, finite, remove, remove_drafts
+from launcher.storage import PARTIAL, atomic, finite, remove, remove_drafts
 from launcher.training import checkpoints
 from launcher.training.optimizer import trained_parameters
-from launcher.training.sharding import whole
 from launcher.training.tracking import Tracker
 
 # These never change what is learned, so a resumed run may.
@@ -148,11 +149,17 @@ class Run:
 
     def save_model(self, model: torch.nn.Module, write: Callable[[Path, dict[str, torch.Tensor]], None]) -> None:
         """Every rank calls this. The first calls `write` with a folder and the trained parameters, whole."""
-        trained = {}
-        for name, parameter in trained_parameters(model).items():
-            value = whole(parameter)
-            if self.world.is_main:
-                trained[name] = value.cpu().contiguous()
+        parameters, trained = trained_parameters(model), {}
+        if self.world.plan.shard:  # by way of the disk, since no machine may have the memory for all of them
+            options: dict[str, Any] = {
+                "dir": self.folder if self.world.is_main else None,
+                "ignore_cleanup_errors": True,
+            }
+            with TemporaryDirectory(PARTIAL, ".model.", **options) as scratch:
+                for path in checkpoints.write_whole(Path(scratch), parameters.items(), self.world):
+                    trained |= load_file(path)  # mapped, which outlasts the file's name
+        elif self.world.is_main:
+            trained = {name: parameter.detach().cpu().contiguous() for name, parameter in parameters.items()}
         if not all(value.isfinite().all() for value in trained.values()):
             raise Stop("The trained weights are not finite, so they were not saved. Lower --train.learning_rate.")
         if self.world.is_main:

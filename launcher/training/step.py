@@ -56,6 +56,7 @@ class Stepper:
         self.task, self.world, self.schedule, self.optimizer = task, world, schedule, optimizer
         self.passes = task.passes or PassRunner(world.device, world)
         self.metrics = list(dict.fromkeys(world.gather(["loss", *task.metrics])))  # in one order on every rank
+        self.loads = task.costs if task.loads is None else task.loads
         self.prefetched: Prefetched | None = None
 
     def step(self, progress: Progress, votes: Votes) -> tuple[dict[str, float], list[bool]]:
@@ -99,8 +100,11 @@ class Stepper:
 
     def _gradients(self, step: int, loss_scale: float, votes: Votes) -> Totals:
         examples = self.schedule.batch(step)
-        weight = loss_scale / len(examples)
-        sums = self.passes.within_memory(lambda: self._accumulate(step, weight), self.task.costs[examples])
+        # Near the loss's own count, so that the scale means the same for any batch.
+        weight = loss_scale / (
+            len(examples) if self.task.counts is None else max(int(self.task.counts[examples].sum()), 1)
+        )
+        sums = self.passes.within_memory(lambda: self._accumulate(step, weight), self.loads)
         squares = self.optimizer.reduce()
         totals = self.world.sum_(torch.cat([sums.flatten(), squares[None], *(sums.new_full([1], v) for v in votes())]))
         if step + 1 < self.schedule.steps:
@@ -139,9 +143,9 @@ class Stepper:
     def _fetch(self, step: int) -> Prefetched:
         """A step's micro-batches, with the first one collated: those that were prefetched, if they still suit."""
         ready, self.prefetched = self.prefetched, None
-        if ready and (ready.step, ready.budget) == (step, self.passes.budget):
+        if ready and ready.step == step and ready.budget == self.passes.budget:
             return ready
-        batches = self.passes.divide(self.schedule.batch(step), self.task.costs)
+        batches = self.passes.divide(self.schedule.batch(step), self.loads)
         self._seed(step, 1)  # a random collator gives the same batch whether or not it ran ahead
         return Prefetched(step, self.passes.budget, batches, self.task.collate(batches[0].indices) if batches else None)
 

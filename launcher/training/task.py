@@ -15,6 +15,8 @@ Sums = dict[str, tuple[torch.Tensor, torch.Tensor | float]]
 class Task(ABC):
     model: torch.nn.Module  # on the rank's device; the parameters that require gradients are trained, in fp32
     costs: np.ndarray  # one integer per training example; for text, its tokens
+    loads: np.ndarray | None = None  # what each example takes of a pass's budget, if not its cost
+    counts: np.ndarray | None = None  # what each example adds to the loss's count, if not 1; it steadies fp16
     metrics: tuple[str, ...] = ("loss",)  # the keys that `loss` may return
     unit: str = "tokens"  # what a cost counts
     autocast: bool = True  # False if the model sees to its own precision

@@ -1,5 +1,6 @@
 """Using a fine-tuned language model: evaluate, generate and export."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -62,7 +63,7 @@ def generate(settings: GenerateSettings, world: World) -> None:
         console.say("Fine-tuned:")
     _stream(backbone, encoder, ids, shown, limit, settings)
     if settings.compare:
-        spec = replace(backbone.spec, tuning="frozen")
+        spec = replace(backbone.spec, tuning="frozen", trained_tokens=())
         del backbone
         release_memory()
         console.say("\nBase model:")
@@ -96,9 +97,12 @@ def export(settings: ExportSettings, world: World) -> None:
     backbone, encoder = saved.for_command(settings, world), saved.encoder()
     state, config = backbone.merged_state(DTYPES[settings.dtype]), stock_config(backbone)
     config.eos_token_id = _end_ids(encoder) if len(_end_ids(encoder)) > 1 else encoder.end_id
+    generation = copy.deepcopy(backbone.model.generation_config)
+    known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    generation.eos_token_id = [id_ for id_ in dict.fromkeys([*_end_ids(encoder), *known]) if id_ is not None]
     remote = backbone.spec.base.trust_remote_code
     with atomic(settings.folder) as draft:
-        write_stock_model(draft, AutoModelForCausalLM, config, lambda _: state, encoder, remote)
+        write_stock_model(draft, AutoModelForCausalLM, config, lambda _: state, encoder, remote, generation)
     console.say(f"Exported to {settings.folder} in {settings.dtype}. Load it with AutoModelForCausalLM.")
     if not saved.details.chat:
         console.say(f"In training, a document began with {encoder.decode([start_id(encoder)])}.")

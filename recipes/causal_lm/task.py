@@ -12,7 +12,7 @@ from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
 from recipes.causal_lm.data.blocks import Blocks
 from recipes.causal_lm.loss import summed_cross_entropy
-from recipes.common.model.backbone import Backbone, Batch
+from recipes.common.model.backbone import Backbone, Batch, DividedBatch
 from recipes.common.model.base_model import BaseModel
 from recipes.common.model.saved import RecipeRecord
 from recipes.common.packing.tree_layout import to_device
@@ -26,26 +26,24 @@ class LanguageRecord(RecipeRecord):
     chat: bool  # trained on conversations
 
 
-def has_plain_logits(base: BaseModel) -> bool:
-    """Whether the logits are just hidden states times a matrix. Other models scale, cap or shift them."""
-    return base.packs and not getattr(base.config, "final_logit_softcapping", None)
-
-
 def most_tokens(base: BaseModel, length: int) -> int | None:
     """A model that must compute its own logits gets one block's worth of tokens a pass."""
-    return None if has_plain_logits(base) else length
+    return None if base.has_plain_logits else length
 
 
-def collate(backbone: Backbone, blocks: Blocks) -> tuple[Batch, Tensor]:
+def collate(backbone: Backbone, blocks: Blocks) -> tuple[Batch | DividedBatch, Tensor]:
     inputs, reads, targets = blocks.unpack()
     return backbone.collate(inputs, reads), to_device(targets, backbone.device)
 
 
-def summed_loss(backbone: Backbone, batch: Batch, targets_T: Tensor) -> Tensor:
-    if not has_plain_logits(backbone.spec.base):
+def summed_loss(backbone: Backbone, batch: Batch | DividedBatch, targets_T: Tensor) -> Tensor:
+    if not backbone.spec.base.has_plain_logits:
         return F.cross_entropy(backbone(batch, logits=True).float(), targets_T, reduction="sum")
-    weight = backbone.model.get_output_embeddings().weight
-    return summed_cross_entropy(backbone(batch), weight, targets_T, backbone.spec.dtype)
+    hidden_TH, scaling = backbone(batch), getattr(backbone.spec.base.config, "logits_scaling", 1)
+    head = backbone.model.get_output_embeddings()  # if sharded, its weight is whole only after the forward pass
+    rows = head.refreshed_rows() if backbone.spec.trained_tokens else None
+    hidden_TH = hidden_TH if scaling == 1 else hidden_TH / scaling
+    return summed_cross_entropy(hidden_TH, head.weight, targets_T, backbone.spec.dtype, rows)
 
 
 def block_costs(blocks: Blocks, pad_to: int | None) -> np.ndarray:
@@ -77,12 +75,12 @@ class CausalTask(Task):
     ) -> None:
         self.model = self.backbone = backbone
         self.blocks, self.validation, self.encoder, self.passes = train, validation, encoder, passes
-        self.costs = block_costs(train, backbone.spec.pad_to)
+        self.costs, self.counts = block_costs(train, backbone.spec.pad_to), train.targets
 
-    def collate(self, indices: np.ndarray) -> tuple[Batch, Tensor]:
+    def collate(self, indices: np.ndarray) -> tuple[Batch | DividedBatch, Tensor]:
         return collate(self.backbone, self.blocks[indices])
 
-    def loss(self, batch: tuple[Batch, Tensor]) -> Sums:
+    def loss(self, batch: tuple[Batch | DividedBatch, Tensor]) -> Sums:
         return {"loss": (summed_loss(self.backbone, *batch), len(batch[1]))}
 
     def evaluate(self) -> dict[str, float]:

@@ -42,7 +42,7 @@ class ModelSettings(Section):
     chat_template: Location | None = option(None, "a Jinja file or template, or `plain` for the built-in format")
     init_from: Folder | None = option(None, "start from what an earlier run trained")
     quantization: Quantization = option("none", "store the frozen weights in 8 or 4 bits")
-    attention: Literal["sdpa", "varlen"] = option("sdpa", "varlen is one flash kernel per layer: CUDA, half precision")
+    attention: Literal["varlen", "sdpa"] = option("varlen", "on a GPU: one call per layer, or sdpa for one per branch")
     plain: bool = option(False, "run the stock model on padded batches, with no token trees and no faster layers")
     trust_remote_code: bool = option(False, "run code that comes with the model")
 
@@ -89,8 +89,7 @@ class TextRunSettings(RunSettings):
     FREE_ON_RESUME: ClassVar[tuple[str, ...]] = ("data.padding", "model.attention", "model.plain")
     SAME_IN_SWEEP: ClassVar[tuple[str, ...]] = ("data.validation", "data.split_seed")
     MEMORY_ADVICE: ClassVar[str] = (
-        "Try --train.gradient_checkpointing, a lower --data.max_length, --model.quantization 8bit or 4bit, "
-        "--precision bf16, or --config accelerate_configs/fsdp.yaml."
+        "Try a lower --data.max_length, --model.quantization 8bit or 4bit, or --config accelerate_configs/fsdp.yaml."
     )
 
     model: ModelSettings = ModelSettings()

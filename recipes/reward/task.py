@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from launcher import console
 from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
-from recipes.common.model.backbone import Backbone, Batch
+from recipes.common.data.arrays import offsets
+from recipes.common.model.backbone import Backbone, Batch, DividedBatch
+from recipes.common.model.memory import Workload
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.load import Data
 from recipes.reward.evaluation.metrics import Judgement
@@ -103,19 +105,28 @@ class FeatureTask(RewardTask[Tensor]):
         return Judgement(examples, self.head(self.inputs(examples)).cpu(), self.objective)
 
 
-class BackboneTask(RewardTask[Batch]):
+def workload(examples: Examples, pad_to: int | None) -> Workload:
+    counts = examples.column("text_count")
+    keys = np.add.reduceat(examples.arrays["length"][examples.text_rows].astype(np.int64), offsets(counts)[:-1])
+    return Workload(
+        counts * pad_to if pad_to else examples.column("cost"), keys, lambda chosen: examples[chosen].texts()
+    )
+
+
+class BackboneTask(RewardTask[Batch | DividedBatch]):
     passes: PassRunner
 
     def __init__(self, data: Data, head: Head, objective: Objective, backbone: Backbone, passes: PassRunner) -> None:
         super().__init__(data, head, objective)
         self.model["backbone"] = self.backbone = backbone
         pad_to, self.passes = backbone.spec.pad_to, passes
-        self.costs = data.train.column("text_count") * pad_to if pad_to else data.train.column("cost")
+        examples = workload(data.train, pad_to)
+        self.costs, self.loads = examples.tokens, examples.loads(backbone.fitter.footprint)
 
-    def inputs(self, examples: Examples) -> Batch:
+    def inputs(self, examples: Examples) -> Batch | DividedBatch:
         return self.backbone.collate(examples.texts(), examples.reads())
 
-    def outputs(self, inputs: Batch) -> Tensor:
+    def outputs(self, inputs: Batch | DividedBatch) -> Tensor:
         return self.head(self.backbone(inputs))
 
     def judge(self, examples: Examples, title: str) -> Judgement:

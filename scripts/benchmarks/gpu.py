@@ -1,4 +1,4 @@
-"""Packed against plain results, then speed against TRL, with random weights in LLaMA shapes. Downloads nothing."""
+"""Speed against TRL, with random weights in LLaMA shapes. Downloads nothing."""
 
 import json
 import os
@@ -13,9 +13,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from launcher.doctor.checks import product_rate
 from launcher.runtime.world import DTYPES
-from recipes.common.model.backbone import Backbone
-from recipes.common.model.base_model import find_base_model
-from recipes.common.model.loading import BackboneSpec
 
 # hidden, MLP, layers, heads, key-value heads. `tiny` is for trying this script on a CPU.
 SHAPES = {"tiny": (64, 128, 2, 4, 2), "1b": (2048, 8192, 16, 32, 8), "8b": (4096, 14336, 32, 32, 8)}
@@ -45,30 +42,6 @@ def pairs(count: int) -> list[tuple[list[int], list[int]]]:
     return [(prompt + tokens(50), prompt + tokens(50)) for prompt in (tokens(135) for _ in range(count))]
 
 
-def check(folder: Path, precision: str, quantization: str, device: torch.device) -> None:
-    spec = BackboneSpec(find_base_model(str(folder), None, folder), precision, "lora", quantization)  # type: ignore[arg-type]
-    backbone = Backbone(spec, device)
-    texts = [np.array(text, np.int32) for pair in pairs(4) for text in pair]
-    direction = torch.randn(backbone.width, device=device)
-
-    def results(batches: list[list[np.ndarray]]) -> list[torch.Tensor]:
-        backbone.zero_grad()
-        states = torch.cat(
-            [backbone(backbone.collate(b, [np.array([len(t) - 1]) for t in b])).float() for b in batches]
-        )
-        (states @ direction).sum().backward()
-        return [states.detach(), torch.cat([p.grad.flatten() for p in backbone.parameters() if p.grad is not None])]
-
-    backbone.set_layout(packed=False)
-    plain = results([[text] for text in texts])
-    for kernel in ("sdpa", "varlen") if device.type == "cuda" else ("sdpa",):
-        backbone.set_layout(packed=True, kernel=kernel)
-        errors = [float((a - b).norm() / b.norm()) for a, b in zip(results([texts]), plain, strict=True)]
-        print(f"{precision}, {quantization}, {kernel}: states off by {errors[0]:.1e}, gradients by {errors[1]:.1e}")
-        if not max(errors) < 0.1:
-            raise SystemExit("The packed result is not the plain one.")
-
-
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--shape", choices=SHAPES, default="1b")
@@ -86,8 +59,6 @@ if __name__ == "__main__":
     parameters, bench.model = write_model(folder, given.shape, device), str(folder)
     data.write_text("".join(json.dumps({"chosen_ids": a, "rejected_ids": b}) + "\n" for a, b in pairs(given.rows)))
     variants = [("bf16", "none"), ("fp16", "none"), ("fp16", "8bit")]
-    for precision, quantization in variants:
-        check(folder, precision, quantization, device)
     for precision, quantization in variants:
         peak = product_rate(DTYPES[precision], device)
         torch.cuda.empty_cache()

@@ -15,9 +15,11 @@ lazy from transformers import AttentionInterface
 from recipes.common.fused.layers import FrozenLinear, GatedMlp, PackedSelfAttention, RmsNorm
 from recipes.common.fused.projection import Projection
 from recipes.common.fused.reading import Layer, OnReadRows
+from recipes.common.fused.token_rows import ROWS, WithTrainedRows
 from recipes.common.packing import attention
 
-LLAMA_FAMILY = ("Llama", "Mistral", "Qwen2", "Qwen3")
+# Architectures whose norms, dense MLPs and attention layers compute as LLaMA's do.
+LLAMA_FAMILY = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Granite", "SmolLM3")
 
 
 @cache
@@ -39,7 +41,8 @@ def install(
 ) -> dict[nn.Module, Projection]:
     """Returns a Projection for each frozen linear layer. `known` is for architectures that the tests cover.
 
-    With `plain`, every module computes as it always did; a layer can only be read from, and recomputed.
+    With `plain`, every module computes as it always did; a layer can only be read from and recomputed, and an end
+    token's rows trained.
     """
     projections = {
         module: Projection(module, dtype)
@@ -48,6 +51,9 @@ def install(
     }
     for number, layer in enumerate(layers, 1):
         _mix_in(layer, Layer, number=number)
+    tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if hasattr(table, ROWS)]
+    for table in tables:
+        _mix_in(table, WithTrainedRows)
     if plain:
         return projections
 
@@ -64,7 +70,7 @@ def install(
             group = frozen_group(module, "gate", "up", "down")
             if group:
                 _mix_in(module, GatedMlp, projections=group)
-    if Projection.covers(head := model.get_output_embeddings()) and head.weight.dtype == dtype:
+    if Projection.covers(head := model.get_output_embeddings()) and head.weight.dtype == dtype and not tables:
         _mix_in(head, FrozenLinear, projections=[Projection(head, dtype)])
     for name, module in layers[-1].named_modules() if known else ():
         if name in ("mlp", "self_attn.q_proj", "self_attn.o_proj"):

@@ -82,9 +82,10 @@ class PackedSelfAttention(nn.Module):
         if hasattr(self, "q_norm"):
             query, key = self.q_norm(query), self.k_norm(key)
         cos, sin = (part.view(-1, 1, width) for part in inputs["position_embeddings"])
-        query, key = (_Rotate.apply(states, cos, sin[..., : width // 2]) for states in (query, key))
+        if getattr(self, "use_rope", True):
+            query, key = (_Rotate.apply(states, cos, sin[..., : width // 2]) for states in (query, key))
         # Qwen sets the window layer by layer, and Mistral for the whole model.
-        owner = self.config if self.config.model_type == "mistral" else self
+        owner = self.config if self.config.model_type in ("mistral", "mixtral") else self
         mixed_THD = tree_kernel(query, key, value, token_tree, self.scaling, getattr(owner, "sliding_window", None))
         return self.o_proj(mixed_THD.flatten(1)[None]), None
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy from bitsandbytes.functional import dequantize_4bit
 
 from launcher.launch.plan import cpu_multiplies
 
@@ -51,15 +52,12 @@ class Projection:
     def weight(self) -> Tensor:
         """[out, in], read anew each time because sharding swaps the parameter."""
         weight = self.base.weight
-        if hasattr(weight, "quant_state"):
-            from bitsandbytes.functional import dequantize_4bit
-
-            return dequantize_4bit(weight.data, weight.quant_state).to(self.dtype)
+        owner = weight if hasattr(weight, "quant_state") or hasattr(weight, "SCB") else self.base  # of the scales
+        if weight.dtype == torch.uint8:
+            return dequantize_4bit(weight.data, owner.quant_state).to(self.dtype)
         if weight.dtype == torch.int8:
             # With `out`, a GPU rounds each product as it stores it, and writes no fp32 copy.
-            return torch.mul(
-                weight.data, weight.SCB[:, None] / 127, out=torch.empty_like(weight.data, dtype=self.dtype)
-            )
+            return torch.mul(weight.data, owner.SCB[:, None] / 127, out=torch.empty_like(weight.data, dtype=self.dtype))
         return weight.T if self.transposed else weight
 
     def lora(self) -> tuple[Tensor, ...]:

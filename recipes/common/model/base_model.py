@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub.errors import GatedRepoError
 lazy from transformers import AutoConfig
 lazy from transformers.utils import cached_file
 
@@ -14,7 +15,12 @@ from launcher.errors import UserError, first_line
 from launcher.storage import digest, file_digest
 
 # Architectures whose packed results the tests compare with plain ones. Others run as ordinary padded batches.
-PACKED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_neox", "opt"}
+PACKED_TYPES = frozenset(
+    {
+        *("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma3_text", "gpt2", "gpt_neox", "opt", "smollm3"),
+        *("granite", "olmo", "olmo2", "olmo3", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe"),
+    }
+)
 
 
 @contextmanager
@@ -25,7 +31,8 @@ def hub_errors(name: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise
         text = f"{error} {error.__cause__!r}".lower()
-        if "gatedrepo" in text or "gated repo" in text:
+        # The hub's answer to an unknown name mentions gated repositories too.
+        if isinstance(error.__cause__ or error, GatedRepoError):
             fix = f"It is gated: accept its terms at https://huggingface.co/{name} and run `hf auth login`."
         elif "trust_remote_code" in text and "custom code" in text:
             fix = "It comes with its own code. If you trust that, pass --model.trust_remote_code."
@@ -58,8 +65,26 @@ class BaseModel:
         return int(getattr(config, "word_embed_proj_dim", config.hidden_size))
 
     @property
+    def heads(self) -> tuple[int, int, int]:
+        """Of queries, of keys, and their width."""
+        config = self.text_config
+        queries = getattr(config, "num_attention_heads", 1)
+        keys = getattr(config, "num_key_value_heads", None) or queries
+        return queries, keys, getattr(config, "head_dim", None) or config.hidden_size // queries
+
+    @property
+    def experts_per_token(self) -> int:
+        """0 for a dense model."""
+        return int(getattr(self.text_config, "num_experts_per_tok", None) or 0)
+
+    @property
     def packs(self) -> bool:
         return self.config.model_type in PACKED_TYPES and not getattr(self.config, "use_bidirectional_attention", False)
+
+    @property
+    def has_plain_logits(self) -> bool:
+        """Whether the logits are just scaled hidden states times a matrix. Other models cap or shift them."""
+        return self.packs and not getattr(self.config, "final_logit_softcapping", None)
 
     @property
     def can_be_cut(self) -> bool:
@@ -88,8 +113,9 @@ class BaseModel:
         config = copy.deepcopy(self.config)
         if layers and layers < self.layers:
             config.num_hidden_layers = layers
-            if getattr(config, "layer_types", None):
-                config.layer_types = config.layer_types[:layers]
+            for per_layer in ("layer_types", "no_rope_layers"):
+                if getattr(config, per_layer, None):
+                    setattr(config, per_layer, getattr(config, per_layer)[:layers])
         return config
 
 

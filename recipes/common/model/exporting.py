@@ -35,10 +35,13 @@ def write_stock_model(
     state_for: Callable[[Any], dict[str, Tensor]],
     encoder: Encoder,
     trust_remote_code: bool,
+    generation_config: Any = None,
 ) -> None:
     """`state_for` gets the empty model, and returns all of its weights."""
     model = empty_model(auto_class, config, attn_implementation="eager", trust_remote_code=trust_remote_code)
     model.load_state_dict(state_for(model), assign=True)
     model.tie_weights()
     model.save_pretrained(folder)
+    if generation_config:  # written as it is: transformers refuses to save some that it ships with
+        generation_config.to_json_file(folder / "generation_config.json")
     encoder.tokenizer.save_pretrained(folder)

@@ -1,6 +1,6 @@
 """Loading a stock Hugging Face model onto one device: cut, quantised, with LoRA, or empty for sharding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,10 +28,11 @@ class BackboneSpec:
     layers: int | None = None  # keep only the first ones
     language_model: bool = False  # keep the output embedding
     vocabulary: int = 0  # grow the embedding table to this, for a tokenizer with ids beyond it
+    trained_tokens: tuple[int, ...] = ()  # ids whose embedding rows train beside an adapter
     padded: bool = False  # ordinary batches instead of token trees
     pad_to: int | None = None  # and of this length, rather than the longest text's
     plain: bool = False  # the stock model throughout
-    attention: str = "sdpa"
+    attention: str = "varlen"
 
     @property
     def packed(self) -> bool:
@@ -86,29 +87,37 @@ def load_pretrained(auto_class: Any, base: BaseModel, device: torch.device, **op
     return model
 
 
-def load_model(spec: BackboneSpec, device: torch.device | None) -> Any:
-    """With no device, the parameters stay on the meta device."""
+def load_model(spec: BackboneSpec, device: torch.device | None, *, mapped: bool = False) -> Any:
+    """With no device, the parameters stay on the meta device. `mapped` leaves them in their files, unconverted."""
     config = spec.base.cut_config(spec.layers)
     if device is None:
         options = {"dtype": spec.weight_dtype, "trust_remote_code": spec.base.trust_remote_code}
         model = empty_model(spec.auto_class, config, **options)
     else:
-        options = {"quantization_config": _quantization_config(spec)} if spec.quantization != "none" else {}
-        model = load_pretrained(spec.auto_class, spec.base, device, config=config, dtype=spec.weight_dtype, **options)
+        options = {"dtype": "auto" if mapped else spec.weight_dtype}
+        if spec.quantization != "none" and not mapped:
+            options["quantization_config"] = _quantization_config(spec)
+        model = load_pretrained(spec.auto_class, spec.base, device, config=config, **options)
     model.requires_grad_(spec.tuning == "full")
     if spec.tuning == "lora":
-        _add_lora(model, spec)
+        _add_lora(model, spec, mapped)
     _grow_vocabulary(model, spec)
+    _add_trained_rows(model, spec)
     return model.eval()
 
 
-@torch.no_grad()
 def copy_weights(model: Any, weights: dict[str, torch.Tensor]) -> None:
+    """On the CPU they are taken as they are, so that mapped ones stay mapped."""
     for name, value in weights.items():
-        model.get_parameter(name).copy_(value)
+        weight = model.get_parameter(name)
+        if weight.shape != value.shape:
+            raise UserError(
+                f"The saved {name} has the shape {list(value.shape)}, not {list(weight.shape)}. Restore it."
+            )
+        weight.data = value if weight.is_cpu else weight.data.copy_(value)
 
 
-def _add_lora(model: Any, spec: BackboneSpec) -> None:
+def _add_lora(model: Any, spec: BackboneSpec, mapped: bool) -> None:
     lora = spec.lora
     targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
     linear = {
@@ -121,7 +130,7 @@ def _add_lora(model: Any, spec: BackboneSpec) -> None:
         if not any(f".{name}".endswith(f".{target}") for name in linear):
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"--lora.targets {target} matches no linear layer of {spec.base.name}. It has: {choices}.")
-    transposed = spec.base.config.model_type == "gpt2" and spec.quantization == "none"
+    transposed = spec.base.config.model_type == "gpt2" and (mapped or spec.quantization == "none")
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
     try:
         with private_apis.peft_without_bitsandbytes():
@@ -148,3 +157,26 @@ def _grow_vocabulary(model: Any, spec: BackboneSpec) -> None:
     model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(spec.weight_dtype))
     if head := model.get_output_embeddings():
         head.register_forward_pre_hook(lambda _, inputs: inputs[0].to(head.weight.dtype))
+
+
+def _add_trained_rows(model: Any, spec: BackboneSpec) -> None:
+    rows: dict[Any, torch.nn.Parameter] = {}
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()) if spec.trained_tokens else ():
+        start = torch.nn.Parameter(table.weight.data[list(spec.trained_tokens)].float())
+        table.trained_rows = rows.setdefault(table.weight, start)
+        device = None if table.weight.is_meta else table.weight.device
+        table.register_buffer("token_ids", torch.tensor(spec.trained_tokens, device=device), persistent=False)
+
+
+def with_end_token_trained(spec: BackboneSpec, end_of_turn_id: int | None) -> BackboneSpec:
+    """A base model has never seen a template's end token. Its frozen row could never become the likeliest."""
+    config = spec.base.text_config
+    known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if (
+        spec.tuning != "lora"
+        or end_of_turn_id is None
+        or end_of_turn_id in known
+        or spec.vocabulary > config.vocab_size
+    ):
+        return spec
+    return replace(spec, trained_tokens=(end_of_turn_id,))

@@ -1,95 +1,175 @@
-"""What a model needs per device, calculated from its config before any weights load."""
+"""Whether a model fits its cards, how large its passes may be, and what a run will take. Loads no weights."""
 
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from launcher import console
 from launcher.errors import UserError
 from launcher.launch.gpus import USE_CPU
 from launcher.launch.plan import Plan
-from launcher.settings.base import TrainSettings
-from recipes.common.model.loading import BackboneSpec, empty_model
+from launcher.runtime.batching import balance, micro_batches
+from launcher.settings.base import RunSettings, TrainSettings
+from launcher.training.schedule import Schedule
+from recipes.common.model.fitting import Fitter
+from recipes.common.model.footprint import Footprint
+from recipes.common.model.loading import BackboneSpec
 
 CPU_PARAMETER_LIMIT = 1.1e9
-QUANTISED_BYTES = frozendict({"8bit": 1.0, "4bit": 0.5625})
 GIB = 2**30
+CONTEXT_BYTES = 0.75 * GIB  # CUDA's own, and NCCL's, which torch does not count
+# The allocator reserves more than is in use: it rounds, and keeps blocks that no longer suit.
+SLACK, SLACK_BYTES = 1.1, 0.15 * GIB
+LEAST_TOKENS, MOST_TOKENS = 512, 16384  # a GPU's pass
+STEPS_TO_INSPECT = 2000
+
+
+def room(footprint: Footprint) -> float:
+    """The bytes that a pass may take on the fullest card."""
+    plan = footprint.plan
+    free = min((gpu.free for gpu in plan.gpus[: plan.processes]), default=math.inf)
+    return (free - CONTEXT_BYTES - SLACK_BYTES - footprint.weights - footprint.training) / SLACK * plan.memory_share
+
+
+def reserved(footprint: Footprint, need: float) -> float:
+    """The bytes that torch will hold for a pass of this need."""
+    return footprint.weights + footprint.training + SLACK * need + SLACK_BYTES
+
+
+def fits(footprint: Footprint, tokens: int) -> bool:
+    return footprint.activations(tokens, tokens, footprint.layers) <= room(footprint)
+
+
+def _alternatives(now: Footprint) -> Iterator[tuple[str, Footprint]]:
+    spec, plan = now.spec, now.plan
+    if spec.tuning == "full":
+        yield "LoRA instead of full training", replace(now, spec=replace(spec, tuning="lora"))
+        if not plan.shard:
+            yield "--train.optimizer adamw_8bit", replace(now, optimizer="adamw_8bit")
+    else:
+        yield from (
+            (f"--model.quantization {q}", replace(now, spec=replace(spec, quantization=q))) for q in ("8bit", "4bit")
+        )  # type: ignore[arg-type]
+    if spec.precision == "fp32":
+        yield "--precision bf16", replace(now, spec=replace(spec, precision="bf16"))
+    sharded = (
+        replace(now, plan=replace(plan, shard=True, replicas=1, machines=2**n)) for n in range(plan.processes == 1, 8)
+    )
+    if enough := next((footprint for footprint in sharded if fits(footprint, 4 * LEAST_TOKENS)), None):
+        yield f"accelerate_configs/fsdp.yaml on {enough.plan.machines * plan.processes} such cards", enough
+    yield "fsdp_offload_params: true in an FSDP config", replace(now, plan=replace(plan, shard=True, offload=True))
+
+
+def what_would_fit(footprint: Footprint, tokens: int) -> str:
+    """Advice for when a text of this length does not."""
+    found = [name for name, other in _alternatives(footprint) if other != footprint and fits(other, tokens)]
+    lengths = (2**power for power in range(int(math.log2(tokens - 1 or 1)), 7, -1))
+    found[:0] = itertools.islice((f"--data.max_length {length}" for length in lengths if fits(footprint, length)), 1)
+    return f"These would fit: {'; '.join(found)}." if found else "Choose larger cards with --gpu_ids."
+
+
+def check_fits(footprint: Footprint) -> None:
+    spec, plan = footprint.spec, footprint.plan
+    if not plan.gpus and not plan.cpu_asked and footprint.parameters > CPU_PARAMETER_LIMIT:
+        raise UserError(
+            f"This host has no NVIDIA GPU, and {spec.base.name} has {footprint.parameters / 1e9:.1f} billion "
+            f"parameters, which would be very slow. {USE_CPU}"
+        )
+    if room(footprint) < 0:
+        gpu, least = min(plan.gpus, key=lambda gpu: gpu.free), footprint.weights + footprint.training + CONTEXT_BYTES
+        raise UserError(
+            f"GPU {gpu.index} has {gpu.free / GIB:.1f} GiB free, and {spec.base.name} needs at least "
+            f"{least / GIB:.1f} GiB. {what_would_fit(footprint, LEAST_TOKENS)}"
+        )
+
+
+def fitter(footprint: Footprint, train: TrainSettings) -> Fitter:
+    return Fitter(footprint, room(footprint), train.micro_batch_tokens or math.inf, train.gradient_checkpointing)
+
+
+def pass_tokens(footprint: Footprint, train: TrainSettings, most: int | None = None) -> int:
+    """Enough tokens a pass to fill the device's matrix units; on a GPU, as many as fit without recomputing."""
+    plan, frozen = footprint.plan, footprint.spec.tuning == "frozen"
+    if train.micro_batch_tokens:
+        tokens = train.micro_batch_tokens
+    elif plan.gpus:
+        recomputed, sizes = footprint.layers * bool(train.gradient_checkpointing), range(MOST_TOKENS, LEAST_TOKENS, -64)
+        tokens = next((n for n in sizes if footprint.activations(n, n, recomputed) <= room(footprint)), LEAST_TOKENS)
+    else:
+        # Larger passes multiply a little faster. Where activations are kept for backward, they cost much more memory.
+        tokens = min(max(256 * plan.threads, 1536 if frozen else 512), 4096)
+    return min(tokens, most or tokens)
 
 
 @dataclass(frozen=True)
-class Needs:
-    parameters: int
-    weights: float  # bytes on each device
-    training: float  # gradients and optimizer state
+class Workload:
+    """The training examples."""
+
+    tokens: np.ndarray  # of each one's tree
+    keys: np.ndarray  # of all its texts, each counted whole
+    texts: Callable[[np.ndarray], list[np.ndarray]]
+
+    def loads(self, footprint: Footprint) -> np.ndarray:
+        """What each takes of a pass's budget. A CPU keeps no gathered keys."""
+        per_key = footprint.per_key / (footprint.per_token + footprint.per_key) * bool(footprint.plan.gpus)
+        return self.tokens + (np.maximum(self.keys - self.tokens, 0) * per_key).astype(np.int64)
 
 
-def needs(spec: BackboneSpec, plan: Plan, optimizer: str = "adamw") -> Needs:
-    config = spec.base.cut_config(spec.layers)
-    model = empty_model(spec.auto_class, config, trust_remote_code=spec.base.trust_remote_code)
-    tables = {table.weight for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table}
-    matrices = [weight for weight in model.parameters() if weight.ndim > 1 and weight not in tables]
-    total, inner = sum(weight.numel() for weight in model.parameters()), sum(weight.numel() for weight in matrices)
-    size = spec.weight_dtype.itemsize
-    held = inner / (plan.processes * plan.machines if plan.shard else 1)
-    weights = held * QUANTISED_BYTES.get(spec.quantization, size) + (total - inner) * size
-    adapters = spec.lora.rank * sum(sum(weight.shape) for weight in matrices) if spec.tuning == "lora" else 0
-    trained = held + total - inner if spec.tuning == "full" else adapters
-    return Needs(total, weights + 4 * adapters, trained * (12 if optimizer == "adamw" else 6))
+def _largest_passes(footprint: Footprint, settings: RunSettings, loads: np.ndarray, budget: int) -> list[np.ndarray]:
+    schedule, ranks = (
+        Schedule(len(loads), settings.seed, settings.train),
+        footprint.plan.processes * footprint.plan.machines,
+    )
+    steps = [schedule.batch(step) for step in range(min(schedule.steps, STEPS_TO_INSPECT))]
+    if footprint.spec.tuning == "frozen":
+        steps = [np.arange(len(loads))]
+    elif schedule.steps > STEPS_TO_INSPECT:
+        steps.append(loads.argmax(keepdims=True))
+    passes = [
+        batch
+        for step in steps
+        for share in balance(step, loads, ranks)
+        for batch in micro_batches(share, loads, budget)
+    ]
+    return sorted(passes, key=lambda batch: loads[batch].sum())[-32:]
 
 
-def check_fits(spec: BackboneSpec, plan: Plan, optimizer: str | None) -> Needs:
-    """With no optimizer, the model is only used, not trained."""
-    if plan.shard and spec.quantization != "none":
-        raise UserError("Quantised weights cannot be sharded. Drop --model.quantization, or use a config without FSDP.")
-    need = needs(spec, plan, optimizer or "adamw")
-    if optimizer and not plan.gpus and not plan.cpu_asked and need.parameters > CPU_PARAMETER_LIMIT:
-        raise UserError(
-            f"This host has no NVIDIA GPU, and {spec.base.name} has {need.parameters / 1e9:.1f} billion parameters, "
-            f"which would be very slow. {USE_CPU}"
-        )
-    least = need.weights + (need.training if optimizer else 0)
-    for gpu in plan.gpus:
-        if gpu.free < least:
-            raise UserError(
-                f"GPU {gpu.index} has {gpu.free / GIB:.1f} GiB free, and {spec.base.name} needs at least "
-                f"{least / GIB:.1f} GiB. Choose other cards with --gpu_ids, pass --model.quantization 8bit or 4bit, "
-                "shard it with accelerate_configs/fsdp.yaml, or use accelerate_configs/cpu.yaml."
-            )
-    return need
-
-
-def _activation_bytes_per_token(spec: BackboneSpec, checkpointing: bool) -> int:
-    config = spec.base.text_config
-    hidden, layers = config.hidden_size, spec.layers or spec.base.layers
-    wide = getattr(config, "intermediate_size", None) or 4 * hidden
-    layer = (8 * hidden + 2 * wide if spec.tuning != "full" else 14 * hidden + 4 * wide) * spec.dtype.itemsize
-    if spec.tuning == "frozen":
-        return layer
-    return 2 * layer + layers * hidden * spec.weight_dtype.itemsize if checkpointing else layers * layer
+def estimate(
+    spec: BackboneSpec, plan: Plan, settings: RunSettings, workload: Workload, most: int | None = None
+) -> float:
+    """Show and return the GiB that torch will reserve on a device, for the largest pass that the run will make."""
+    footprint, train = Footprint(spec, plan, settings.train.optimizer), settings.train
+    check_fits(footprint)
+    passes = _largest_passes(footprint, settings, workload.loads(footprint), pass_tokens(footprint, train, most))
+    fitting = replace(fitter(footprint, train), room=min(room(footprint), 2.0**62))
+    parts = [part for batch in passes for part in fitting.fit(workload.texts(batch))]
+    need, recomputed = max(part.need for part in parts), max(part.recomputed for part in parts)
+    total = reserved(footprint, need) / GIB
+    activations = total * GIB - footprint.weights - footprint.training
+    console.say(
+        f"Estimated memory per {'GPU' if plan.gpus else 'rank'}: {total:.2f} GiB ({footprint.weights / GIB:.2f} "
+        f"weights, {footprint.training / GIB:.2f} gradients and optimizer, {activations / GIB:.2f} activations), "
+        f"for {footprint.parameters / 1e6:,.0f}M parameters. "
+        f"Up to {recomputed} of {footprint.layers} layers are recomputed."
+    )
+    if need > fitting.room:
+        longest = max(len(text) for batch in passes for text in workload.texts(batch))
+        console.say(f"The longest texts may not fit. {what_would_fit(footprint, longest)}")
+    return total
 
 
 def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, most: int | None = None) -> int:
-    """Enough tokens a pass to fill the device's matrix units, within half of the memory that is left."""
-    if most:
-        return min(token_budget(spec, plan, train), most)
-    need = check_fits(spec, plan, train.optimizer)
-    if train.micro_batch_tokens:
-        return train.micro_batch_tokens
-    if not plan.gpus:
-        # Larger passes multiply a little faster. Where activations are kept for backward, they cost much more memory.
-        least = 1536 if spec.tuning == "frozen" else 512
-        return min(max(256 * plan.threads, least), 4096)
-    spare = min(gpu.free for gpu in plan.gpus) - need.weights - need.training
-    return int(min(max(spare / 2 / _activation_bytes_per_token(spec, train.gradient_checkpointing), 512), 16384))
+    return pass_tokens(Footprint(spec, plan, train.optimizer), train, most)
 
 
-def show_estimate(spec: BackboneSpec, plan: Plan, train: TrainSettings, dearest_example: int) -> None:
-    need, budget = needs(spec, plan, train.optimizer), token_budget(spec, plan, train)
-    tokens = max(budget, dearest_example)
-    if not plan.gpus and not train.micro_batch_tokens:
-        tokens = max(tokens, min(2 * dearest_example, 4 * budget))  # two lanes
-    activations = tokens * _activation_bytes_per_token(spec, train.gradient_checkpointing)
-    total = need.weights + need.training + activations
-    console.say(
-        f"Estimated memory per {'GPU' if plan.gpus else 'rank'}: {total / GIB:.2f}"
-        f" GiB ({need.weights / GIB:.2f} weights, {need.training / GIB:.2f} gradients and optimizer, "
-        f"{activations / GIB:.2f} activations for {tokens:,} tokens), for {need.parameters / 1e6:,.0f}M parameters."
+def show_estimate(spec: BackboneSpec, plan: Plan, train: TrainSettings, dearest: int) -> None:
+    sizes = np.array([dearest])
+    estimate(
+        spec,
+        plan,
+        RunSettings().model_copy(update={"train": train}),
+        Workload(sizes, sizes, lambda _: [np.arange(dearest)]),
     )

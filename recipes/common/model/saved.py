@@ -9,7 +9,6 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-lazy from peft import LoraConfig
 lazy from transformers import AutoTokenizer
 
 from launcher.errors import UserError
@@ -18,16 +17,16 @@ from launcher.run_folder import MODEL
 from launcher.runtime.world import World
 from launcher.settings.base import Precision
 from launcher.storage import read_versioned, write_json
-from recipes.common.model import memory
+from recipes.common.model import adapters, placing
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import BaseModel, find_base_model
+from recipes.common.model.footprint import Footprint
 from recipes.common.model.loading import BackboneSpec, copy_weights, load_model
 from recipes.common.settings import LoraSettings, Quantization, SavedRunSettings, Tuning
 from recipes.common.text.encoder import Encoder
 
-FORMAT_VERSION = 1
-DESCRIPTION, WEIGHTS, ADAPTER = "model.json", "weights.safetensors", "adapter_model.safetensors"
-PEFT_PREFIX = "base_model.model."
+FORMAT_VERSION = 2  # 1 lacks the fields that have defaults below
+DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class ShapeRecord:
     layers: int | None
     language_model: bool
     vocabulary: int
+    trained_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class BackboneRecord:
     precision: Precision
     backbone: ShapeRecord
     lora: LoraSettings
+    adapter_prefix: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,24 +69,26 @@ def _copied[T](kind: type[T], source: object) -> T:
 
 
 def save_backbone(
-    folder: Path, spec: BackboneSpec, encoder: Encoder, weights: dict[str, Tensor], details: RecipeRecord
+    folder: Path,
+    spec: BackboneSpec,
+    encoder: Encoder,
+    weights: dict[str, Tensor],
+    details: RecipeRecord,
+    head_AH: Tensor | None = None,
 ) -> None:
-    """`weights` are the trained ones, by their names in the stock model. An adapter is written in peft's format."""
-    adapter = {PEFT_PREFIX + name.replace(".default.", "."): w for name, w in weights.items() if ".lora_" in name}
-    if adapter:
-        save_file(adapter, folder / ADAPTER)
-        LoraConfig(
-            r=spec.lora.rank,
-            lora_alpha=spec.lora.alpha,
-            target_modules=sorted({name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in adapter}),
-            base_model_name_or_path=spec.base.name,
-            revision=spec.base.revision,
-            task_type="CAUSAL_LM" if spec.language_model else None,
-        ).save_pretrained(folder)
-    if others := {name: weight for name, weight in weights.items() if ".lora_" not in name}:
-        save_file(others, folder / WEIGHTS)
+    """`weights` are the trained ones, by their names in the stock model. A classifier's head joins its adapter."""
+    if spec.tuning == "lora":
+        adapters.write_adapter(folder, spec, weights, head_AH)
+    elif weights:
+        save_file(weights, folder / WEIGHTS)
     encoder.tokenizer.save_pretrained(folder)
-    record = BackboneRecord(_copied(BaseRecord, spec.base), spec.precision, _copied(ShapeRecord, spec), spec.lora)
+    record = BackboneRecord(
+        _copied(BaseRecord, spec.base),
+        spec.precision,
+        _copied(ShapeRecord, spec),
+        spec.lora,
+        adapters.decoder_prefix(spec),
+    )
     content = {"format_version": FORMAT_VERSION, "recipe": details.RECIPE} | asdict(details)
     write_json(folder / DESCRIPTION, content | TypeAdapter(BackboneRecord).dump_python(record))
 
@@ -143,24 +146,29 @@ class SavedModel[Details: RecipeRecord]:
     def weights(self) -> dict[str, Tensor]:
         tuning = self.record.backbone.tuning
         weights = self.tensors(WEIGHTS) if tuning == "full" or (self.folder / WEIGHTS).is_file() else {}
-        for name, weight in self.tensors(ADAPTER).items() if tuning == "lora" else ():
-            weights[name.removeprefix(PEFT_PREFIX).removesuffix("weight") + "default.weight"] = weight
-        return weights
+        adapter = self.tensors(adapters.ADAPTER) if tuning == "lora" else {}
+        return weights | adapters.own_names(adapter, self.record.adapter_prefix)
 
     def spec(self, base: BaseModel, precision: Precision | None = None) -> BackboneSpec:
         record = self.record
         return BackboneSpec(base, precision or record.precision, lora=record.lora, **asdict(record.backbone))
 
     def backbone(self, spec: BackboneSpec, device: torch.device, plan: Plan | None = None) -> Backbone:
-        if plan and plan.gpus:
-            memory.check_fits(spec, plan, None)
-        model, weights = load_model(spec, device), self.weights()
+        """With a plan, a model that is too large for its card has layers parked on other cards or in main memory."""
+        footprint = Footprint(spec, plan or Plan())
+        parks = device.type == "cuda" and bool(footprint.plan.gpus) and placing.needs_parking(footprint)
+        model, weights = load_model(spec, placing.CPU if parks else device, mapped=parks), self.weights()
         trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
         if different := trained ^ set(weights):
             raise UserError(f"{self.folder} does not match its base model at {min(different)}. Restore the folder.")
         copy_weights(model, weights)
-        backbone = Backbone(spec, device, model).requires_grad_(False)
-        if spec.precision == "fp32" and spec.quantization == "none":  # half precision would round the adapter away
+        backbone = Backbone(spec, device, model)
+        if parks:
+            placing.park_layers(model, list(backbone.layers), footprint, device)
+        backbone.requires_grad_(False)
+        if (
+            spec.precision == "fp32" and spec.quantization == "none" and not parks
+        ):  # half precision would round the adapter away
             backbone.merge_adapter()
         return backbone
 

@@ -27,6 +27,13 @@ def _branches(texts: Sequence[np.ndarray]) -> list[tuple[int, int]]:
     return list(zip(order, shared, strict=True))
 
 
+def sorted_branches(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The texts' order in a tree, and in that order their lengths and the tokens that each adds."""
+    order, shared = np.array(_branches(texts)).T
+    lengths = np.array([len(texts[index]) for index in order])
+    return order, lengths, lengths - shared
+
+
 def tree_size(texts: Sequence[np.ndarray]) -> int:
     return sum(len(texts[index]) - shared for index, shared in _branches(texts))
 

@@ -11,4 +11,3 @@ train:
   epochs: 1
   batch_size: 64
   learning_rate: 1.0e-4
-  gradient_checkpointing: true

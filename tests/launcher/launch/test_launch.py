@@ -1,5 +1,6 @@
 """Configs, GPU binding against a faked inventory, and the three ways to launch."""
 
+import json
 import os
 import re
 import shutil
@@ -23,6 +24,7 @@ from launcher.runtime.cuda import has_kernels
 from launcher.settings.base import LaunchSettings
 from recipes.common.model import memory
 from recipes.common.model.base_model import find_base_model
+from recipes.common.model.footprint import Footprint
 from recipes.common.model.loading import BackboneSpec
 
 GIB = 2**30
@@ -106,7 +108,7 @@ def test_binds_exactly_the_cards_named(plan, text, visible, flags, cards):
         ("gpu_ids: first", None, "Cannot read"),
         ("gpu_ids: 0,1\nnum_processes: 4", None, "num_processes"),
         ("gpu_ids: auto:7", None, "7 idle"),
-        ("distributed_type: DEEPSPEED", None, "not supported"),
+        ("distributed_type: MEGATRON_LM", None, "not supported"),
         ("gpu_id: 3", None, "spelling"),
         ("num_machines: 2\nnum_processes: 2", None, "main_process_ip"),
     ],
@@ -133,10 +135,11 @@ def test_a_large_model_is_refused_on_a_full_card_and_on_an_unasked_cpu(plan, tmp
     LlamaConfig().save_pretrained(tmp_path / "7b")  # no weights, so none can have been loaded
     spec = BackboneSpec(find_base_model(str(tmp_path / "7b"), None, tmp_path), "bf16")
     with pytest.raises(UserError, match="GPU 0 has 1.0 GiB free"):
-        memory.check_fits(spec, plan("gpu_ids: 0"), "adamw")
+        memory.check_fits(Footprint(spec, plan("gpu_ids: 0"), "adamw"))
     with pytest.raises(UserError, match="6.6 billion"):
-        memory.check_fits(spec, Plan(), "adamw")
-    assert memory.check_fits(spec, Plan(cpu_asked=True), "adamw").weights == pytest.approx(13.2e9, rel=0.01)
+        memory.check_fits(Footprint(spec, Plan(), "adamw"))
+    memory.check_fits(asked := Footprint(spec, Plan(cpu_asked=True), "adamw"))
+    assert asked.weights == pytest.approx(13.2e9, rel=0.01)
 
 
 def test_every_shipped_config_and_preset_is_valid():
@@ -229,10 +232,66 @@ def test_gpus_that_torch_cannot_use_stop_the_run(faked):
     assert command("-m", "probe", "--config", "mine.yaml", status=2, **faked).count("torch cannot use them") == 1
 
 
-def test_doctor_checks_every_rank():
-    output = command("-m", "launcher", "doctor", "--config", "accelerate_configs/2gpu.yaml")
-    assert output.count("right over 2 rank(s)") == 2
-    assert "FAILED" not in output
+def test_doctor_checks_every_rank(tmp_path):
+    words = ["--config", "accelerate_configs/2gpu.yaml", "--full", "--output", tmp_path / "machine.json"]
+    output = command("-m", "launcher", "doctor", *words)
+    assert output.count("right over 2 rank(s)") == 2 and "FAILED" not in output
+    results = {(row["rank"], row["check"]): row["detail"] for row in json.loads(words[-1].read_text())["checks"]}
+    assert 0 < results[1, "packed, bf16, 4bit"]["gradient_error"] < 0.1
+    assert results[0, "LoRA speed and memory"]["tokens_per_second"] > 0
+
+
+DEEPSPEED, FSDP = "distributed_type: DEEPSPEED\ndeepspeed_config: ", "distributed_type: FSDP\nfsdp_config: "
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (DEEPSPEED + "{zero_stage: 0}", {"shard": False}),
+        (
+            DEEPSPEED + "{zero_stage: 2, offload_param_device: none, gradient_accumulation_steps: 1}",
+            {"shard": True, "offload": False},
+        ),
+        (
+            DEEPSPEED + "{zero_stage: 3, offload_optimizer_device: cpu, gradient_clipping: 0.5}",
+            {"offload": True, "train_defaults": {"max_grad_norm": 0.5}},
+        ),
+        (
+            FSDP + "{fsdp_activation_checkpointing: true}",
+            {"shard": True, "train_defaults": {"gradient_checkpointing": True}},
+        ),
+        (FSDP + "{fsdp_reshard_after_forward: false, fsdp_offload_params: true}", {"reshard": False, "offload": True}),
+        (FSDP + "{fsdp_sharding_strategy: NO_SHARD}", {"shard": False}),
+        (
+            FSDP + "{fsdp_sharding_strategy: 4}\nnum_machines: 2\nmain_process_ip: a\nmain_process_port: 1",
+            {"replicas": 2},
+        ),
+        (
+            "parallelism_config: {parallelism_config_dp_replicate_size: 2, parallelism_config_dp_shard_size: 2}",
+            {"shard": True, "replicas": 2},
+        ),
+        (DEEPSPEED + "{offload_param_device: nvme}", "offload_param_device"),
+        (DEEPSPEED + "{gradient_accumulation_steps: 4}", "--train.batch_size"),
+        (FSDP + "{fsdp_ignored_modules: lm_head}", "fsdp_ignored_modules"),
+        ("parallelism_config: {parallelism_config_tp_size: 2}", "Only data parallelism"),
+    ],
+)
+def test_a_backends_key_is_obeyed_or_refused(plan, text, expected):
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            plan(f"num_processes: 4\n{text}")
+    else:
+        assert expected.items() <= vars(plan(f"num_processes: 4\n{text}")).items()
+
+
+def test_a_deepspeed_file_is_read_and_flags_win_over_it(plan, tmp_path):
+    zero = {"stage": 3, "offload_param": {"device": "cpu"}, "overlap_comm": True}
+    keys = {"zero_optimization": zero, "gradient_clipping": 0.3, "bf16": {"enabled": True}, "train_batch_size": "auto"}
+    (tmp_path / "zero.json").write_text(json.dumps(keys))
+    made = plan(f"{DEEPSPEED}{{deepspeed_config_file: {tmp_path}/zero.json}}\nnum_processes: 2")
+    assert (made.offload, made.config_precision, "ZeRO stage 3" in made.note) == (True, "bf16", True)
+    for flags, norm in (([], 0.3), (["--train.max_grad_norm", 1], 1)):
+        assert job(REWARD, "--config", tmp_path / "config.yaml", *flags).settings["train"]["max_grad_norm"] == norm
 
 
 def test_a_query_that_a_card_does_not_support_loses_no_card(monkeypatch):

@@ -82,28 +82,110 @@ def test_one_rank_two_ranks_and_sharding_agree(case, llama, pairs, tmp_path, two
     here(program, "export", tmp_path / "sharded", tmp_path / "export")
 
 
-def test_sharded_ranks_each_hold_half_of_the_layers(llama, tmp_path, sharded):
+def test_sharded_ranks_each_read_and_hold_half_of_the_layers(tmp_path, sharded):
     (tmp_path / "probe.py").write_text(
         """
+import torch
 from launcher.recipe import Recipe
-from recipes.common.model import backbone, base_model, loading
-from recipes.common import settings as shared
+from launcher.settings.base import RunSettings
+from launcher.training.sharding import shard, whole
 
 def probe(settings, world):
-    base = base_model.find_base_model(settings.model.name, None, settings.cache_dir)
-    spec = loading.BackboneSpec(base, "fp32", "lora")
-    reads, original = [], loading.load_pretrained
-    loading.load_pretrained = lambda *arguments, **options: reads.append(world.rank) or original(*arguments, **options)
-    layers = backbone.training_backbone(spec, settings, world)[0].layers
-    loading.load_pretrained = original
-    shares = {w.to_local().numel() / w.numel() for w in layers.parameters() if not w.requires_grad}
-    (settings.output_dir / str(world.rank)).write_text(f"{shares} {reads}")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 5, bias=False))
+    model[0].weight.data[:] = torch.nan  # but for this rank's rows
+    model[0].weight.data[3 * world.rank : 3 * world.rank + 3] = world.rank
+    shard(model, [model[0]], world, on_every_rank=True)
+    weight = model[0].weight
+    (settings.output_dir / str(world.rank)).write_text(f"{len(weight.to_local())} {whole(weight).sum()}")
 
-RECIPE = Recipe("probe", shared.TextRunSettings, probe)
+RECIPE = Recipe("probe", RunSettings, probe)
 """
     )
-    sharded(str(tmp_path / "probe.py"), "--model.name", llama, "--output_dir", tmp_path)
-    assert [(tmp_path / rank).read_text() for rank in "01"] == ["{0.5} [0]", "{0.5} []"]
+    sharded(str(tmp_path / "probe.py"), "--output_dir", tmp_path)
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["3 6.0", "2 6.0"]
+
+
+@pytest.mark.parametrize(("kind", "quantization"), [("llama", "8bit"), ("llama", "4bit"), ("qwen3_moe", "none")])
+def test_quantised_weights_and_experts_can_be_sharded(kind, quantization, tiny, pairs, tmp_path, sharded):
+    flags = [
+        "--model.name",
+        tiny(kind, hidden=64),
+        "--data.train",
+        pairs,
+        "--model.head",
+        "lora",
+        "--train.max_steps",
+        3,
+    ]
+    flags += ["--model.quantization", quantization, "--train.learning_rate", 0.003]
+    train(REWARD, tmp_path / "one", *flags), train(REWARD, tmp_path / "sharded", *flags, ranks=sharded)
+    assert losses(tmp_path / "sharded") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+
+
+def test_replicas_of_offloaded_shards_equal_one_rank(llama, pairs, tmp_path):
+    flags = [
+        "--model.name",
+        llama,
+        "--data.train",
+        pairs,
+        *CASES["full"][1],
+        "--train.max_steps",
+        3,
+        "--train.save_every",
+        2,
+    ]
+    with Ranks(processes=4, shard=True, replicas=2, offload=True) as ranks:
+        train(REWARD, tmp_path / "four", *flags, ranks=ranks)
+    train(REWARD, tmp_path / "one", *flags)
+    norms = [[row["train/grad_norm"] for row in read_rows(tmp_path / run / "metrics.jsonl")] for run in ("one", "four")]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-3)
+    assert_same_weights(tmp_path / "one", tmp_path / "four", 2e-3)
+
+
+def test_sharded_ranks_start_again_when_one_runs_out_of_memory(tmp_path):
+    (tmp_path / "tight.py").write_text(
+        """
+import numpy as np, torch
+from launcher.recipe import Recipe
+from launcher.settings.base import RunSettings
+from launcher.training import loop, run, sharding, task
+
+class Tight(task.Task):
+    def __init__(self, world):
+        self.model, self.costs, self.world = torch.nn.Sequential(torch.nn.Linear(3, 2)), np.full(16, 200), world
+        sharding.shard(self.model, [self.model[0]], world)
+        self.passes_made = 0
+
+    def collate(self, indices):
+        return torch.ones(len(indices), 3)
+
+    def loss(self, x):
+        self.passes_made += 1
+        if self.world.rank == 1 and len(x) > 2 and self.passes_made > 4:
+            raise torch.OutOfMemoryError
+        return {"loss": (self.model(x).square().sum(), len(x))}
+
+def train(settings, world):
+    with run.Run(settings, world) as live:
+        live.finish(loop.train(Tight(world), live))
+
+RECIPE = Recipe("tight", RunSettings, train)
+if __name__ == "__main__":
+    RECIPE.main()
+"""
+    )
+    flags = ["--config", "fsdp.yaml", "--train.max_steps", 4, "--train.save_every", 1, "--output_dir", "run"]
+    assert "Resuming after step 2" in command("tight.py", *flags, "--precision", "fp32", cwd=tmp_path)
+    assert len(losses(tmp_path / "run")) == 4
+
+
+def test_the_fp16_scale_goes_by_the_losss_own_count(tmp_path, monkeypatch):
+    """As for a language model, whose examples are blocks and whose loss counts tokens."""
+    loss = Line.loss
+    monkeypatch.setattr(Line, "loss", lambda *arguments: {"loss": tuple(x * 1000 for x in loss(*arguments)["loss"])})
+    by_examples = fit_line(tmp_path / "examples", "fp16")[0].passes_made
+    monkeypatch.setattr(Line, "counts", np.full(20, 1000))
+    assert fit_line(tmp_path / "tokens", "fp16")[0].passes_made < by_examples
 
 
 @pytest.mark.parametrize("head", ["linear", "lora"])
@@ -149,7 +231,7 @@ class Line(Task):
 
     def __init__(self, memory=100, bad_passes=()):
         self.model, self.costs = torch.nn.Linear(3, 1), np.full(20, 10)
-        self.x, self.memory, self.bad_passes, self.passes = torch.randn(20, 3), memory, bad_passes, 0
+        self.x, self.memory, self.bad_passes, self.passes_made = torch.randn(20, 3), memory, bad_passes, 0
 
     def collate(self, indices):
         if self.costs[indices].sum() > self.memory:
@@ -157,9 +239,9 @@ class Line(Task):
         return self.x[indices]
 
     def loss(self, batch):
-        self.passes += 1
+        self.passes_made += 1
         errors = self.model(batch)[:, 0].float() - 10 * batch.sum(1)
-        return {"loss": (errors.square().sum() * (torch.nan if self.passes in self.bad_passes else 1), len(batch))}
+        return {"loss": (errors.square().sum() * (torch.nan if self.passes_made in self.bad_passes else 1), len(batch))}
 
 
 def fit_line(folder, precision="fp32", **faults):
@@ -205,7 +287,7 @@ def test_running_out_of_memory_retries_with_the_same_result(tmp_path):
 
 def test_fp16_repeats_an_overflowing_step_instead_of_losing_it(tmp_path):
     task, metrics = fit_line(tmp_path / "half", "fp16")
-    assert task.passes > metrics["train/steps"]
+    assert task.passes_made > metrics["train/steps"]
     assert "train/skipped_steps" not in metrics
     torch.testing.assert_close(task.model.weight, fit_line(tmp_path / "full")[0].model.weight, atol=0.01, rtol=0)
 

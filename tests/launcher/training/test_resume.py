@@ -107,6 +107,9 @@ def test_checkpoints_move_between_sharded_and_whole(base, tmp_path):
     flags = [*base, *LORA, "--model.head", "full", *KEEP_ALL]
     with Ranks(processes=2, shard=True) as sharded:
         train(REWARD, tmp_path / "whole", *flags, ranks=sharded)
+        assert len(list(tmp_path.glob("whole/checkpoints/step-000000002/shard-*.safetensors"))) == 2
+        train(REWARD, rewind(tmp_path / "whole", tmp_path / "same", 4), *flags, "--resume", ranks=sharded)
+        assert_same_run(tmp_path / "whole", tmp_path / "same")
         train(REWARD, rewind(tmp_path / "whole", tmp_path / "one", 2), *flags, "--resume")
         train(REWARD, rewind(tmp_path / "one", tmp_path / "back", 6), *flags, "--resume", ranks=sharded)
     assert_same_run(tmp_path / "whole", tmp_path / "back", 1e-3)

@@ -41,7 +41,7 @@ def causal_task(backbone, _, folder):
     return CausalTask(backbone, whole_blocks(corpus, 50, 0), None, ENCODER, None)
 
 
-@pytest.mark.parametrize("kernel", [attention.branch_kernel, attention.stacked_kernel])
+@pytest.mark.parametrize("kernel", [attention.branch_kernel, attention.flash_kernel])
 @pytest.mark.parametrize("build", [reward_task, causal_task])
 def test_a_pass_reads_no_value_from_the_device(build, kernel, llama, pairs, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it knows no meta device

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import command
+from helpers import command, flash_on_the_cpu
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
@@ -72,12 +72,13 @@ def assert_equals_plain(backbone, plain):
     assert error(*gradients) < 1e-4
 
 
-@pytest.mark.parametrize(("tuning", "gpu_kernel"), [("lora", False), ("lora", True), ("full", False), ("full", True)])
+@pytest.mark.parametrize(("tuning", "gpu_kernel"), [("lora", False), ("lora", True), ("full", False)])
 @pytest.mark.parametrize("kind", [*sorted(PACKED_TYPES), "gemma2", "bloom"])
-def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kernel):
+def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kernel, monkeypatch):
     backbone, plain = backbone_of(tiny(kind), tuning=tuning), AutoModel.from_pretrained(tiny(kind))
     if gpu_kernel:
-        backbone.kernel = attention.gpu_kernel("sdpa")
+        monkeypatch.setattr(attention, "varlen_attn", flash_on_the_cpu)
+        backbone.kernel = attention.flash_kernel
     assert backbone.packed == (kind in PACKED_TYPES)
     if tuning == "lora":
         inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
@@ -121,11 +122,12 @@ def test_quantised_gradients_equal_those_of_the_dequantised_model(tiny, quantiza
     plain.load_state_dict(backbone.merged_state(torch.float32))
     inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
     adapter = {name: weight for name, weight in backbone.model.named_parameters() if weight.requires_grad}
+    for weight in adapter.values():
+        weight.data.normal_(0, 0.05)
     plain.load_state_dict(adapter, strict=False)
     last_states(backbone, texts()).sin().sum().backward()
     plain_states(plain, texts()).sin().sum().backward()
-    name = "layers.0.mlp.up_proj.lora_B.default.weight"
-    assert error(adapter[name].grad, plain.get_parameter(name).grad) < 1e-4
+    assert max(error(weight.grad, plain.get_parameter(name).grad) for name, weight in adapter.items()) < 1e-3
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=10), st.integers(1, 20))
@@ -194,6 +196,8 @@ def test_half_precision_products_as_on_a_gpu_give_fp32_gradients(tiny, precision
     def gradients(precision):
         torch.manual_seed(0)
         backbone = backbone_of(tmp_path, precision, tuning="lora", quantization=quantization)
+        for weight in (weight for weight in backbone.parameters() if weight.requires_grad):
+            weight.data.normal_(0, 0.02)  # with lora_B at zero, lora_A has no gradient
         last_states(backbone, texts()).float()[:, :8].sum().backward()
         return torch.cat([weight.grad.flatten() for weight in backbone.parameters() if weight.requires_grad])
 

@@ -5,11 +5,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from helpers import flash_on_the_cpu
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher import private_apis
 from launcher.errors import UserError
 from recipes.common.packing import attention, cpu_attention
+from recipes.common.packing.kernel_choice import check, gpu_kernel, written_out
 from recipes.common.packing.tree_layout import TreeLayout
 from recipes.common.packing.trees import pack
 
@@ -27,20 +30,10 @@ def states(tree, **options):
     return [torch.randn(len(tree.tokens), heads, 8, requires_grad=True, **options) for heads in (4, 2, 2)]
 
 
-def written_out(query, key, value, tree, scale, window):
-    sees = np.zeros((len(query), len(query)), bool)
-    for path in tree.paths:
-        for position, token in enumerate(path):
-            sees[token, path[: position + 1][-(window or len(path)) :]] = True
-    key, value = key.repeat_interleave(2, 1), value.repeat_interleave(2, 1)
-    scores = torch.einsum("qhd,khd->hqk", query, key).mul(scale).masked_fill(~torch.from_numpy(sees), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
-
-
-def assert_right(kernel, branches, window=None, dtype=torch.float32, tolerance=1e-5):
+def assert_right(kernel, branches, window=None, dtype=torch.float32, tolerance=1e-5, device=CPU):
     tree = tree_of(branches)
-    inputs = states(tree)
-    ours = kernel(*(part.to(dtype) for part in inputs), TreeLayout(tree, CPU), 0.3, window).float()
+    inputs = states(tree, device=device)
+    ours = kernel(*(part.to(dtype) for part in inputs), TreeLayout(tree, device), 0.3, window).float()
     plain, direction = written_out(*inputs, tree, 0.3, window), torch.randn_like(ours)
     ours, plain = (torch.cat([out, *torch.autograd.grad(out, inputs, direction)], 1) for out in (ours, plain))
     assert (ours - plain).norm() <= tolerance * plain.norm()
@@ -50,12 +43,6 @@ def assert_right(kernel, branches, window=None, dtype=torch.float32, tolerance=1
 @given(BRANCHES, WINDOWS)
 def test_outputs_and_gradients(kernel, branches, window):
     assert_right(kernel, branches, window)
-
-
-@given(BRANCHES, st.booleans())
-def test_stacks_on_cards_with_and_without_grouped_heads(branches, grouped):
-    with patch.object(attention, "_takes_grouped_heads", lambda *_: grouped):
-        assert_right(attention.stacked_kernel, branches)
 
 
 @pytest.mark.parametrize("window", [None, 700])
@@ -70,24 +57,48 @@ def test_half_precision_on_the_cpu(dtype, has_instructions, monkeypatch):
     assert_right(cpu_attention.cpu_kernel, [(100, 70), (100, 30), (0, 9)], dtype=dtype, tolerance=0.02)
 
 
-def test_the_varlen_call_suits_this_torch():
-    """The kernel needs a GPU. On the meta device, torch still checks the arguments and works out the shapes."""
+@given(BRANCHES, WINDOWS)
+def test_the_gpus_one_call_has_the_right_layout_and_offsets(branches, window):
+    def efficient(query, key, value, offsets, longest, scale, window_size):
+        assert key.shape[1] == query.shape[1]
+        span = (window_size - 1 if window_size else -1, 0)
+        return flash_on_the_cpu(query, key, value, *offsets, *longest, scale=scale, window_size=span, enable_gqa=True)
+
+    with (
+        patch.object(attention, "varlen_attn", flash_on_the_cpu),
+        patch.object(private_apis, "efficient_attention", efficient),
+    ):
+        assert_right(attention.flash_kernel, branches, window)
+        assert_right(attention.efficient_kernel, branches, window)
+
+
+@pytest.mark.parametrize("kernel", [attention.flash_kernel, attention.efficient_kernel])
+def test_the_calls_suit_this_torch(kernel):
+    """The kernels need a GPU. On the meta device, torch still checks the arguments and works out the shapes."""
     tree = tree_of([(100, 70), (100, 30)])
     inputs = states(tree, device=META, dtype=torch.bfloat16)
-    output = attention.varlen_kernel(*inputs, TreeLayout(tree, META), 0.3, 16)
+    output = kernel(*inputs, TreeLayout(tree, META), 0.3, 16)
     gradients = torch.autograd.grad(output.sum(), inputs)
     assert [part.shape for part in (output, *gradients)] == [part.shape for part in (inputs[0], *inputs)]
 
 
-def test_many_answers_to_one_long_prompt_are_not_stacked():
-    def layout(answers):
-        return TreeLayout(pack([np.r_[np.arange(900), np.full(10, n)] for n in range(answers)]), CPU)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@given(BRANCHES, WINDOWS)
+def test_the_real_kernels(dtype, branches, window):
+    device = torch.device("cuda")
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs Ampere")
+    assert_right(gpu_kernel("varlen", device, dtype, (4, 2, 8)), branches, window, dtype, 0.03, device)
 
-    assert layout(3).suits_stacks(None) and not layout(3).suits_stacks(512) and not layout(64).suits_stacks(None)
 
-
-def test_the_first_batch_check_passes_a_right_kernel_and_stops_a_wrong_one():
-    assert_right(attention.checked(attention.branch_kernel), [(20, 30), (20, 5)], 8)
-    ignores_the_window = attention.checked(lambda *arguments: attention.branch_kernel(*arguments[:-1], None))
-    with pytest.raises(UserError, match="disagrees with plain attention"):
-        assert_right(ignores_the_window, [(20, 30), (20, 5)], 8)
+def test_the_first_check_passes_a_right_kernel_and_stops_wrong_ones():
+    check(attention.branch_kernel, CPU, torch.float32, (4, 2, 8))
+    wrong = [
+        lambda *arguments: attention.branch_kernel(*arguments[:-1], None),
+        lambda *arguments: attention.branch_kernel(*arguments) * torch.nan,
+        lambda query, key, *others: attention.branch_kernel(query, key.detach() + 0 * key, *others),
+    ]
+    for kernel in wrong:
+        with pytest.raises(UserError, match="disagrees with plain attention"):
+            check(kernel, CPU, torch.float32, (4, 2, 8))
