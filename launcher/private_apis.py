@@ -63,3 +63,13 @@ def peft_without_bitsandbytes() -> AbstractContextManager[None]:
 def datasets_without_space_check() -> AbstractContextManager[None]:
     """It takes a memory file system, which states no size, to be full. A full disk still fails, when written to."""
     return _replaced(datasets.builder, has_sufficient_disk_space=lambda *_, **__: True)
+
+
+def wandb_config_column(panels: Any, name: str) -> Any:
+    class FlatColumn(panels.ParallelCoordinatesPlotColumn):
+        """The library takes a dot for nesting, and has no spelling for a config key with a dot in its name."""
+
+        def _to_model(self) -> Any:
+            return super()._to_model().model_copy(update={"accessor": f"config:{name}.value"})
+
+    return FlatColumn(panels.Config(name), display_name=name)

@@ -113,7 +113,9 @@ def _forward_signals(group: RankGroup) -> None:
 
 def _running_program() -> str:
     main = sys.modules["__main__"]
-    return main.__spec__.name.removesuffix(".__main__") if main.__spec__ else str(Path(sys.argv[0]).absolute())
+    if main.__spec__ and main.__spec__.name != "__main__":
+        return main.__spec__.name.removesuffix(".__main__")
+    return str(Path(main.__file__ or sys.argv[0]).absolute())  # a script, or a folder that was run as one
 
 
 def invocation(program: str) -> str:

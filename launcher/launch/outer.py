@@ -70,7 +70,7 @@ def inspect_outer(own_arguments: int) -> Outer:
             if name in original:
                 environment[name] = original[name]
         if "accelerate" in Path(program).name:
-            config_file, flags = _accelerate_request(command[: len(command) - own_arguments])
+            config_file, flags = accelerate_request(command[: len(command) - own_arguments])
         else:
             flags = {"num_processes": os.environ.get("WORLD_SIZE")}
     machines = {}
@@ -86,7 +86,7 @@ def inspect_outer(own_arguments: int) -> Outer:
     return Outer(environment, config_file, flags, machines, served, next(copies, None))
 
 
-def _accelerate_request(command: list[str]) -> tuple[str | None, dict[str, Any]]:
+def accelerate_request(command: list[str]) -> tuple[str | None, dict[str, Any]]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name in (*CONFIG_FLAGS, "config_file"):
         parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}")

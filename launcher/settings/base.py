@@ -12,8 +12,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PlainSerializer,
-    WrapValidator,
     model_validator,
 )
 
@@ -86,9 +84,9 @@ class TrainSettings(Section):
     warmup: float = option(0.05, "share of the steps over which the learning rate rises", ge=0, le=1)
     schedule: Literal["linear", "cosine", "constant"] = option("linear", "how the learning rate decays")
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 turns clipping off", ge=0)
-    gradient_checkpointing: Annotated[
-        bool, WrapValidator(lambda v, h: v if v is None else h(v)), PlainSerializer(lambda v: v)
-    ] = option(None, "recompute all layers' activations, or none (default: as needed)")
+    gradient_checkpointing: bool | None = option(
+        None, "recompute all layers' activations, or none (default: as needed)"
+    )
     log_every: int = option(1, "steps between lines of metrics.jsonl", ge=1)
     eval_every: int | None = option(None, "steps between validations (default: each epoch, or 500 steps)", ge=1)
     keep_best: bool = option(False, "end with the weights that had the lowest validation loss")

@@ -91,7 +91,7 @@ def _parser(schema: type[Section], prog: str, positionals: tuple[str, ...], epil
             groups[section] = parser.add_argument_group(section)
             parser.add_argument(f"--{section}", action=_SectionFlag, metavar=name, help=argparse.SUPPRESS)
         shape: dict[str, Any] = {"metavar": "|".join(choices(field.annotation)) or "X"}
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             shape = {"nargs": "?", "const": True, "metavar": "BOOL"}
         elif get_origin(field.annotation) in (tuple, dict):
             shape["nargs"] = "+"

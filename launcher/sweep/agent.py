@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from launcher.errors import UserError
-from launcher.launch.outer import LAUNCHER, Outer, _accelerate_request
+from launcher.launch.outer import LAUNCHER, Outer, accelerate_request
 
 VARIABLE = re.compile(r"\$\{envvar:([A-Z0-9_]*)\}")
 MACRO = re.compile(r"\$\{.*\}", re.DOTALL)  # only a whole word is one
@@ -88,7 +88,7 @@ class AgentCommand:
         if launcher is None:
             return Outer(environment)
         if "accelerate" in Path(launcher).name:
-            return Outer(environment, *_accelerate_request(self.launch))
+            return Outer(environment, *accelerate_request(self.launch))
         parser = argparse.ArgumentParser(add_help=False)
         parser.add_argument("--nproc_per_node", "--nproc-per-node", default="1")
         count = parser.parse_known_args(self.launch)[0].nproc_per_node

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from launcher import console
+from launcher import console, private_apis
 from launcher.errors import UserError, first_line, optional_import
 from launcher.settings.base import DEFAULT_PROJECT, Folder, Section, option
 from launcher.settings.parse import parse
@@ -18,16 +18,6 @@ class DashboardSettings(Section):
 
     sweep: Folder = option(..., "a sweep's folder")
     entity: str | None = option(None, "wandb user or team (default: the sweep's, or WANDB_ENTITY)")
-
-
-def _config_column(panels: Any, name: str) -> Any:
-    class FlatColumn(panels.ParallelCoordinatesPlotColumn):
-        """The library takes a dot for nesting, and has no spelling for a config key with a dot in its name."""
-
-        def _to_model(self) -> Any:
-            return super()._to_model().model_copy(update={"accessor": f"config:{name}.value"})
-
-    return FlatColumn(panels.Config(name), display_name=name)
 
 
 def _panel(panels: Any, curve: Curve) -> Any:
@@ -46,7 +36,10 @@ def build_workspace(folder: Path, entity: str | None) -> Any:
     workspaces = optional_import("wandb_workspaces.workspaces", "wandb-workspaces")
     panels = optional_import("wandb_workspaces.reports.v2", "wandb-workspaces")
     result, curves, group = panels.SummaryMetric(state.metric), read_curves(finished, state), state.wandb["group"]
-    columns = [*(_config_column(panels, name) for name in state.varied), panels.ParallelCoordinatesPlotColumn(result)]
+    columns = [
+        *(private_apis.wandb_config_column(panels, name) for name in state.varied),
+        panels.ParallelCoordinatesPlotColumn(result),
+    ]
     sections = {
         "Comparison": [
             panels.ParallelCoordinatesPlot(columns=columns),

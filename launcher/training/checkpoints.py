@@ -113,14 +113,12 @@ def load(path: Path, world: World, parameters: Mapping[str, torch.Tensor]) -> Te
             yield from world.from_main(partial(load_file, file)).items()
         return
     shared, reader = _on_every_machine(path, world), dcp.HuggingFaceStorageReader(str(path))
-    entries = world.from_main(
-        lambda: {n: (e.size, e.properties.dtype) for n, e in reader.read_metadata().state_dict_metadata.items()}
-    )
+    entries: dict[str, Any] = world.from_main(lambda: reader.read_metadata().state_dict_metadata)
 
     def read(names: Sequence[str]) -> dict[str, torch.Tensor]:
         part = {}
         for name in names:
-            (size, dtype), like = entries[name], parameters.get(name.split("/")[1])
+            size, dtype, like = entries[name].size, entries[name].properties.dtype, parameters.get(name.split("/")[1])
             own_shard = shared and like is not None and is_sharded(like) and like.shape == size
             part[name] = torch.empty_like(like, dtype=dtype).detach() if own_shard else torch.empty(size, dtype=dtype)  # type: ignore[arg-type]
         with warnings.catch_warnings(action="ignore"):  # that each rank reads on its own

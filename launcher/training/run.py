@@ -1,6 +1,8 @@
 """A live training run: its folder, its log of metrics and its summary. Only the first rank writes."""
 
 import json
+import math
+import operator
 import os
 import secrets
 import shlex
@@ -149,7 +151,7 @@ class Run:
 
     def save_model(self, model: torch.nn.Module, write: Callable[[Path, dict[str, torch.Tensor]], None]) -> None:
         """Every rank calls this. The first calls `write` with a folder and the trained parameters, whole."""
-        parameters, trained = trained_parameters(model), {}
+        parameters, trained = trained_parameters(model), dict[str, torch.Tensor]()
         if self.world.plan.shard:  # by way of the disk, since no machine may have the memory for all of them
             options: dict[str, Any] = {
                 "dir": self.folder if self.world.is_main else None,
@@ -167,17 +169,21 @@ class Run:
                 draft.mkdir()
                 write(draft, trained)
 
+    def _best_row(self, final: dict[str, float]) -> dict[str, float]:
+        """One step's figures: that with the lowest validation loss or, if there is none, the best by the first goal."""
+        rows = [final, *self.history()]
+        for name, goal in {"validation/loss": "minimize", **self.settings.GOALS}.items():
+            if measured := [row for row in rows if row.get(name) is not None and math.isfinite(row[name])]:
+                return (min if goal == "minimize" else max)(measured, key=operator.itemgetter(name))
+        return {}
+
     def finish(self, metrics: dict[str, float], **details: Any) -> None:
         """Write the summary, with `details` in it, and show the result."""
         if not self.world.is_main:
             self.folder = self.home
             return
         metrics = metrics | self.side_metrics | {"memory/peak_gib": peak_memory_gib(self.world.device)}
-        best = {}
-        rows = [*self.history(), metrics]
-        for name, goal in self.settings.GOALS.items():
-            if values := [row[name] for row in rows if row.get(name) is not None]:
-                best[f"best/{name}"] = min(values) if goal == "minimize" else max(values)
+        best = {f"best/{name}": value for name, value in self._best_row(metrics).items() if name in self.settings.GOALS}
         self.summary |= details | {
             "status": "finished",
             "metrics": metrics,

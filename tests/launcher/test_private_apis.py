@@ -58,3 +58,10 @@ def test_peft_asks_for_bitsandbytes_through_two_names(monkeypatch):
     with private_apis.peft_without_bitsandbytes():
         asked = {name: used.__globals__[name]() for name in used.__code__.co_names if name.startswith("is_bnb")}
     assert asked == {"is_bnb_available": False, "is_bnb_4bit_available": False}
+
+
+def test_a_dashboard_column_reaches_a_config_key_with_a_dot():
+    import wandb_workspaces.reports.v2 as panels
+
+    plot = panels.ParallelCoordinatesPlot(columns=[private_apis.wandb_config_column(panels, "train.epochs")])
+    assert "config:train.epochs.value" in plot._to_model().model_dump_json()

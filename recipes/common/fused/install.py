@@ -28,7 +28,8 @@ def _subclass(mixin: type, stock: type) -> type[nn.Module]:
 
 
 def _mix_in(module: nn.Module, mixin: type, **attributes: Any) -> None:
-    module.__class__ = _subclass(mixin, type(module))
+    stock: type = type(module)
+    module.__class__ = _subclass(mixin, stock)
     vars(module).update(attributes)
 
 

@@ -18,6 +18,7 @@ from launcher.runtime.world import World
 from launcher.settings.base import Precision
 from launcher.storage import read_versioned, write_json
 from recipes.common.model import adapters, placing
+from recipes.common.model.adapters import ADAPTER
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import BaseModel, find_base_model
 from recipes.common.model.footprint import Footprint
@@ -146,7 +147,7 @@ class SavedModel[Details: RecipeRecord]:
     def weights(self) -> dict[str, Tensor]:
         tuning = self.record.backbone.tuning
         weights = self.tensors(WEIGHTS) if tuning == "full" or (self.folder / WEIGHTS).is_file() else {}
-        adapter = self.tensors(adapters.ADAPTER) if tuning == "lora" else {}
+        adapter = self.tensors(ADAPTER) if tuning == "lora" else {}
         return weights | adapters.own_names(adapter, self.record.adapter_prefix)
 
     def spec(self, base: BaseModel, precision: Precision | None = None) -> BackboneSpec:

@@ -50,8 +50,9 @@ def flash_kernel(
     query: Tensor, key: Tensor, value: Tensor, tree: TreeLayout, scale: float | None, window: int | None
 ) -> Tensor:
     """All branches in one call, with the key heads as they are. Needs half precision, and Ampere or newer."""
-    states, span = (query, tree.along_paths(key), tree.along_paths(value)), (window - 1 if window else -1, 0)
-    output = varlen_attn(*states, *tree.offsets, *tree.longest, scale=scale, window_size=span, enable_gqa=True)
+    (query_offsets, key_offsets), span = tree.offsets, (window - 1 if window else -1, 0)
+    arguments = query, tree.along_paths(key), tree.along_paths(value), query_offsets, key_offsets, *tree.longest
+    output = varlen_attn(*arguments, scale=scale, window_size=span, enable_gqa=True)
     assert isinstance(output, Tensor)
     return output
 

@@ -40,10 +40,13 @@ def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: Heads
     generator, scale, agreements = torch.Generator().manual_seed(0), heads[2] ** -0.5, []
     shapes = [(len(tree.tokens), count, heads[2]) for count in (heads[0], heads[0], heads[1], heads[1])]
     direction, *inputs = (torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes)
+    query, key, value = inputs
     with torch.autocast(device.type, enabled=False):
         for window in (None, 32):
-            ours = kernel(*(part.to(dtype) for part in inputs), TreeLayout(tree, device), scale, window).float()  # type: ignore[call-arg]
-            outputs = ours, written_out(*inputs, tree, scale, window)  # type: ignore[call-arg]
+            ours = kernel(
+                query.to(dtype), key.to(dtype), value.to(dtype), TreeLayout(tree, device), scale, window
+            ).float()
+            outputs = ours, written_out(query, key, value, tree, scale, window)
             ours, plain = (torch.cat([out, *torch.autograd.grad(out, inputs, direction)], 1) for out in outputs)
             agreements.append((ours - plain).norm() <= 0.05 * plain.norm())  # false for NaN
     if (~torch.stack(agreements)).any():

@@ -323,3 +323,13 @@ def test_sharded_full_training_in_half_precision_is_near_one_rank(llama, pairs, 
     flags = ["--model.name", llama, "--data.train", pairs, *CASES["causal-full"][1], "--precision", "bf16"]
     train(CAUSAL, tmp_path / "one", *flags), train(CAUSAL, tmp_path / "sharded", *flags, ranks=sharded)
     assert losses(tmp_path / "sharded") == pytest.approx(losses(tmp_path / "one"), rel=0.01)
+
+
+def test_the_best_figures_come_from_one_step(tmp_path):
+    class Settings(RunSettings):
+        GOALS = frozendict({"validation/accuracy": "maximize", "validation/loss": "minimize"})
+
+    with Run(settings := Settings(output_dir=tmp_path), join(Plan(), settings)) as run:
+        run.log(1, {"validation/loss": 0.5, "validation/accuracy": 0.7})
+        run.finish({"validation/loss": 0.9, "validation/accuracy": 0.8})
+    assert summary(tmp_path)["best"] == {"best/validation/loss": 0.5, "best/validation/accuracy": 0.7}
