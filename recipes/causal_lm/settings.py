@@ -25,6 +25,7 @@ class DocumentSettings(FileSettings):
     """How to read text."""
 
     document: Literal["file", "paragraph", "line"] = option("file", "what one document of a text file is")
+    keep_disliked: bool = option(False, "also use the conversations whose label is false")
 
 
 class CausalDataSettings(DocumentSettings, DataSettings):

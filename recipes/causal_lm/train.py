@@ -1,6 +1,7 @@
 """Fine-tuning a causal language model, top to bottom."""
 
 import shlex
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,18 +15,17 @@ from launcher.training.loop import train
 from launcher.training.run import show_settings
 from launcher.training.schedule import Schedule
 from recipes.causal_lm.data.blocks import Blocks
-from recipes.causal_lm.data.load import load_data, show_account
+from recipes.causal_lm.data.load import load_data, marked, show_account
 from recipes.causal_lm.settings import CausalSettings
 from recipes.causal_lm.task import CausalTask, LanguageRecord, measure, most_tokens
 from recipes.common import format_1
-from recipes.common.data.accounts import quoted
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import save_backbone
 from recipes.common.opening import open_model, open_run
 
-DEFAULT_BLOCK_LENGTH = 1024
+DEFAULT_BLOCK_LENGTH, DEFAULT_CHAT_LENGTH = 1024, 8192
 
 
 def train_language_model(settings: CausalSettings, world: World) -> None:
@@ -33,13 +33,18 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
     opening = open_model(
         settings, world, LanguageRecord, settings.model.tuning, DEFAULT_BLOCK_LENGTH, language_model=True
     )
-    spec, base, encoder, length = opening.spec, opening.spec.base, opening.encoder, opening.max_length
-    data = load_data(settings, encoder, length)
-    counts = data.counts | {"tokens_padded": _padding(data.train, settings, world, length, spec)}
+    base, encoder = opening.spec.base, opening.encoder
+    chat_length = base.max_length(settings.data.max_length, DEFAULT_CHAT_LENGTH)
+    data = load_data(settings, encoder, opening.max_length, chat_length, opening.spec.packed)
+    length = data.counts["block_length"]
+    spec = replace(opening.spec, pad_to=opening.spec.pad_to and length)
+    most = most_tokens(base, max(opening.max_length, int(data.train.lengths.max())))
+    counts = data.counts | {"tokens_padded": _padding(data.train, settings, world, most, spec)}
     show_account(counts)
     if settings.dry_run:
-        console.say(f"The first block: {quoted(encoder.decode(data.train[:1].unpack()[0][0]))}")
-        console.say(f"Its targets: {quoted(encoder.decode(data.train[:1].unpack()[2]))}")
+        console.say("The first block, with its trained tokens between ⟦ and ⟧:")
+        for branch in marked(data.train, encoder):
+            console.say(f"  {branch}")
         show_settings(settings, world)
         memory.show_estimate(spec, world.plan, settings.train, int(data.train.lengths.max()))
         return
@@ -48,7 +53,7 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
     with open_run(
         settings, world, opening, data.sources, counts, data.train.corpus.facts.skipped, former_inputs
     ) as run:
-        backbone, passes = training_backbone(spec, settings, world, opening.weights(), most_tokens(base, length))
+        backbone, passes = training_backbone(spec, settings, world, opening.weights(), most)
         task = CausalTask(backbone, data.train, data.validation, encoder, passes)
         # Without validation text, progress is shown on the training text, and labelled as that.
         sample = data.train[:0] if len(data.validation) else _sample(data.train)
@@ -83,14 +88,14 @@ def _sample(blocks: Blocks) -> Blocks:
     return blocks[np.unique(np.linspace(0, len(blocks) - 1, count).astype(int))]
 
 
-def _padding(blocks: Blocks, settings: CausalSettings, world: World, length: int, spec: BackboneSpec) -> int:
+def _padding(blocks: Blocks, settings: CausalSettings, world: World, most: int | None, spec: BackboneSpec) -> int:
     """Pad tokens in the first epoch."""
     lengths, schedule = blocks.lengths, Schedule(len(blocks), settings.seed, settings.train)
-    if settings.data.padding == "max_length":
-        return int((length - lengths).sum())
+    if spec.pad_to:
+        return int((spec.pad_to - lengths).sum())
     if spec.packed:
         return 0
-    budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, most_tokens(spec.base, length))]))
+    budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, most)]))
     shares = (s for step in range(schedule.steps_per_epoch) for s in balance(schedule.batch(step), lengths, world.size))
     passes = (lengths[chosen] for share in shares for chosen in micro_batches(share, lengths, budget))
     return int(sum((part.max() - part).sum() for part in passes))

@@ -37,6 +37,20 @@ def _find_seam(encoder: Encoder, text: str) -> int | None:
     )
 
 
+def bare_pieces(pieces: Iterable[str], encoder: Encoder) -> Iterator[str]:
+    """`Encoder.bare` for a text that comes in pieces. A special token may lie across two of them."""
+    held, is_first = "", True
+    for piece in pieces:
+        held += piece
+        if len(held) > 3 * CONTEXT:
+            held = held.removeprefix(encoder.start_text) if is_first else held
+            cut = len(held) - 2 * CONTEXT
+            cut = next((t.end() for t in encoder.template.spelled.finditer(held) if t.start() < cut < t.end()), cut)
+            yield encoder.defuse(held[:cut])
+            held, is_first = held[cut:], False
+    yield encoder.bare(held, at_start=is_first)
+
+
 def chunks(pieces: Iterable[str], encoder: Encoder, size: int = CHUNK_CHARACTERS) -> Iterator[Chunk]:
     anchor, text, enough = "", "", size
     for piece in pieces:

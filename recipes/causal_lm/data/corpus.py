@@ -1,12 +1,13 @@
 """Documents as one cached, memory-mapped array of tokens, with a flag on each token that is a target.
 
 A text document is stored as start token, text, end token. The start token is the only one that is no target: it is
-there so that the text's first token can be predicted too.
+there so that the text's first token can be predicted too. A conversation is stored as one document per branch.
 """
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,19 @@ from launcher import console
 from launcher.errors import UserError
 from launcher.storage import digest
 from recipes.causal_lm.data.answers import AnswerFinder
-from recipes.causal_lm.data.chunks import Chunk, chunks, tokenize_chunks
-from recipes.causal_lm.data.documents import Conversation, Document, DocumentReader, pieces_of
+from recipes.causal_lm.data.chunks import Chunk, bare_pieces, chunks, tokenize_chunks
+from recipes.causal_lm.data.documents import Document, DocumentReader, pieces_of
 from recipes.causal_lm.settings import DocumentSettings
 from recipes.common.data.arrays import Arrays, ArrayWriter, cached_arrays
 from recipes.common.data.rows import BrokenRow, Row, SkippedRow, as_text
 from recipes.common.data.sources import Source, unusual_encodings
+from recipes.common.packing.trees import common_length
 from recipes.common.text.encoder import Encoder
+from recipes.common.text.messages import Chat
+from recipes.common.text.rendered import RenderedForm
+from recipes.common.text.template import SEAM
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 BATCH_CHARACTERS = 2**21
 COLUMNS: frozendict[str, DTypeLike] = frozendict(
     {
@@ -33,7 +38,8 @@ COLUMNS: frozendict[str, DTypeLike] = frozendict(
         "is_target": np.bool_,
         **dict.fromkeys(("length", "targets", "bytes"), np.int64),  # per document
         **dict.fromkeys(("source", "line"), np.int32),
-        "is_chat": np.bool_,
+        **dict.fromkeys(("is_chat", "continues"), np.bool_),  # the second: a further branch of the same conversation
+        **dict.fromkeys(("opening", "shared"), np.int32),  # tokens before the first question; as in the last branch
     }
 )
 
@@ -44,6 +50,8 @@ class CorpusFacts:
     skipped: list[SkippedRow]
     unused_columns: list[str]
     encodings: dict[str, str]
+    unused_fields: list[str]
+    spelled_tokens: int  # special tokens that a text spelled, and that stayed text
 
 
 type Corpus = Arrays[CorpusFacts]
@@ -77,18 +85,18 @@ class _Builder:
         self.names: dict[str, int] = {}
         # Chunks wait here, so that many are tokenised at once; a document's last chunk comes with its origin.
         self.waiting: list[tuple[Chunk, Row | None]] = []
-        self.waiting_characters = self.open_length = self.open_bytes = 0
+        self.waiting_characters = self.open_length = self.open_bytes = self.spelled_tokens = 0
 
     def build(self, sources: Sequence[Source] | str) -> CorpusFacts:
         documents: Iterator[Document]
         if isinstance(sources, str):
-            documents = iter([Document(Row("--data.text", 1), pieces_of(sources))])
+            documents = iter([Document(Row("--data.text", 1), sources)])
         else:
             documents = itertools.chain.from_iterable(map(self.reader.read, sources))
         with console.Bar("Tokenising", None) as self.bar:
             for document in itertools.islice(documents, self.settings.max_rows):
                 try:
-                    if isinstance(document.content, Conversation):
+                    if isinstance(document.content, Chat):
                         self._add_conversation(document.content, document.origin)
                     else:
                         self._add_text(document.content, document.origin)
@@ -97,12 +105,25 @@ class _Builder:
             self._flush()
         if not self.writer.lengths["length"]:
             name = "--data.text" if isinstance(sources, str) else sources[0].name
+            if any(row.reason == "disliked" for row in self.reader.skipped.rows):
+                raise UserError(f"{name} holds no liked answer. Name another, or pass --data.keep_disliked.")
             raise UserError(f"{name} is empty: it holds no text, or no answer, to learn from. Name another.")
         encodings = {} if isinstance(sources, str) else unusual_encodings(sources, self.settings.encoding)
-        return CorpusFacts(list(self.names), self.reader.skipped.rows, sorted(self.reader.unused_columns), encodings)
+        columns = sorted(self.reader.unused_columns)
+        fields = self.encoder.template.unused(self.reader.message_fields - {"assistant.weight"})
+        return CorpusFacts(list(self.names), self.reader.skipped.rows, columns, encodings, fields, self.spelled_tokens)
 
-    def _add_text(self, pieces: Iterable[str], origin: Row) -> None:
-        parts = chunks((as_text(piece, "text") for piece in pieces), self.encoder)
+    @cached_property
+    def form(self) -> RenderedForm:
+        return RenderedForm(self.encoder)
+
+    def _add_text(self, text: Iterable[str] | str, origin: Row) -> None:
+        """Only a rendered conversation keeps the special tokens that it spells."""
+        pieces = (as_text(piece, "text") for piece in (pieces_of(text) if isinstance(text, str) else text))
+        first = next(pieces, "")
+        pieces = itertools.chain([first], pieces)
+        is_rendered = self.encoder.defuse(first) != first and self.form.matches(first)
+        parts = chunks(pieces if is_rendered else bare_pieces(pieces, self.encoder), self.encoder)
         current = next(parts)
         for following in parts:
             self._queue(current, None)
@@ -129,23 +150,27 @@ class _Builder:
                 ids = ids[1:] if len(ids) > 1 and ids[0] == start else ids
             self.writer.append(tokens=ids, is_target=np.ones(len(ids), bool))
             self.open_length += len(ids)
-            self.open_bytes += len(chunk.text.encode())
+            self.open_bytes += len(chunk.text.replace(SEAM, "").encode())
+            self.spelled_tokens += chunk.text.count(SEAM)
             if closes:
-                self._close(closes, self.open_length + 1, self.open_length, self.open_bytes, is_chat=False)
+                self._close(closes, self.open_length + 1, self.open_length, self.open_bytes)
                 self.open_length = self.open_bytes = 0
         self.bar.advance(self.writer.lengths["tokens"] - before)
 
-    def _add_conversation(self, conversation: Conversation, origin: Row) -> None:
-        ids, is_target, size = self.answers.mark(conversation)
-        if not is_target.any():
+    def _add_conversation(self, chat: Chat, origin: Row) -> None:
+        branches = [branch for branch in self.answers.branches(chat) if branch.is_target.any()]
+        if not branches:
             self.reader.skipped.add(origin, "no answer")
-            return
         if self.waiting:
             self._flush()
-        self.writer.append(tokens=ids, is_target=is_target)
-        self._close(origin, len(ids), int(is_target.sum()), size, is_chat=True)
-        self.bar.advance(len(ids))
+        for before, branch in zip([None, *branches], branches, strict=False):
+            shared = common_length(before.ids, branch.ids) if before else 0
+            self.writer.append(tokens=branch.ids, is_target=branch.is_target)
+            own = {"is_chat": True, "continues": bool(before), "opening": branch.opening, "shared": shared}
+            self._close(origin, len(branch.ids), int(branch.is_target.sum()), branch.size, **own)
+            self.bar.advance(len(branch.ids) - shared)
 
-    def _close(self, origin: Row, length: int, targets: int, size: int, *, is_chat: bool) -> None:
+    def _close(self, origin: Row, length: int, targets: int, size: int, **of_chat: int) -> None:
         source = self.names.setdefault(origin.source, len(self.names))
-        self.writer.append(length=length, targets=targets, bytes=size, source=source, line=origin.line, is_chat=is_chat)
+        self.writer.append(length=length, targets=targets, bytes=size, source=source, line=origin.line)
+        self.writer.append(**dict.fromkeys(("is_chat", "continues", "opening", "shared"), 0) | of_chat)

@@ -7,9 +7,9 @@ from typing import IO, Any
 
 from launcher.errors import UserError
 from recipes.causal_lm.settings import DocumentSettings
-from recipes.common.data.columns import CONVERSATION_ROLES, ColumnNames, cells_by_role, with_columns
-from recipes.common.data.rows import BrokenRow, Row, Skipped, as_text
-from recipes.common.data.sources import ROW_SUFFIXES, File, Source
+from recipes.common.data.columns import CONVERSATION_ROLES, THUMBS, ColumnNames, cells_by_role, peek, unused_columns
+from recipes.common.data.rows import BrokenRow, NoSignal, Row, Skipped, as_text, as_truth, is_blank
+from recipes.common.data.sources import ROW_SUFFIXES, File, Source, is_table
 from recipes.common.text.messages import (
     Chat,
     answer_of,
@@ -19,23 +19,18 @@ from recipes.common.text.messages import (
     required_messages,
     without_answer,
 )
+from recipes.common.text.spelling import Spelling
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", "", *ROW_SUFFIXES)
-ROLES = CONVERSATION_ROLES | {"text": ("text", "content", "document", "body")}
+ROLES = CONVERSATION_ROLES | {"text": ("text", "content", "document", "body"), "label": THUMBS}
 MAX_ROW_CHARACTERS = 50_000_000
 PIECE_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
-class Conversation:
-    chat: Chat
-    first_trained: int  # answers from this turn on are targets
-
-
-@dataclass(frozen=True)
 class Document:
     origin: Row
-    content: Iterable[str] | Conversation
+    content: Iterable[str] | Chat | str  # a text's pieces, a conversation, or a row's text
 
 
 def pieces_of(text: str) -> Iterator[str]:
@@ -71,6 +66,7 @@ class DocumentReader:
         self.settings, self.names = settings, ColumnNames(ROLES, settings.columns)
         self.skipped = Skipped(settings.skip_broken)
         self.unused_columns: set[str] = set()
+        self.message_fields: set[str] = set()
 
     def read(self, source: Source) -> Iterator[Document]:
         """Each document's pieces must be consumed before the next document is asked for."""
@@ -84,18 +80,28 @@ class DocumentReader:
             self.skipped.add(Row(source.name, 1), "empty")
 
     def _rows(self, source: Source) -> Iterator[Document]:
-        roles: dict[str, str] = {}
-        matched = None
-        for row, columns in with_columns(source.rows(self.names.known, self.settings.encoding, MAX_ROW_CHARACTERS)):
-            if columns and columns is not matched:
-                roles, matched = self._roles(source, columns), columns
+        early, rows = peek(source.rows(self.names.known, self.settings.encoding, MAX_ROW_CHARACTERS))
+        self.names.check_paths(early)
+        columns, roles = dict.fromkeys(name for row in early for name in row.values), {}
+        for row in rows:
             try:
-                yield Document(row, _content(cells_by_role(row, roles)))
+                if row.problem:
+                    raise BrokenRow(row.problem)
+                if not roles or not row.values.keys() <= columns.keys():  # a late row may bring a new column
+                    columns |= dict.fromkeys(row.values)
+                    roles = self._roles(source, list(columns), early or [row])
+                    cells = [cells_by_role(other, roles) for other in early or [row]]
+                    spelling = Spelling(cells, ["completion"] * ("completion" in roles), is_table(source))
+                content = _content(spelling.typed(cells_by_role(row, roles)))
+                self.message_fields.update(content.own_fields() if isinstance(content, Chat) else ())
+                yield Document(row, content)
             except BrokenRow as error:
                 self.skipped.broken(row, error)
-        self.unused_columns |= set(matched or ()) - set(roles.values())
+            except NoSignal as reason:
+                self.skipped.add(row, str(reason))
+        self.unused_columns.update(unused_columns(list(columns), roles.values()))
 
-    def _roles(self, source: Source, columns: Sequence[str]) -> dict[str, str]:
+    def _roles(self, source: Source, columns: Sequence[str], early: list[Row]) -> dict[str, str]:
         self.names.check_renames_used(columns)
         roles = self.names.match(columns)
         # Beside a prompt and an answer, `messages` is the whole conversation, and the answer may be just its result.
@@ -103,21 +109,40 @@ class DocumentReader:
         if "completion" in roles and roles.keys() & {"prompt", "input", "messages"} and not whole:
             wanted = roles.keys() - {"text"}
         elif roles.keys() & {"messages", "text"}:
-            wanted = {"messages", "system", "tools"} if "messages" in roles else {"text"}
+            wanted = {"messages", "system", "tools", "functions", "label"} if "messages" in roles else {"text"}
         else:
             raise UserError(
                 f"{source.name} has no text, messages, or prompt and completion. Its columns: {', '.join(columns)}. "
                 "Name yours, as in --data.columns text=COLUMN."
             )
+        labels = (cells_by_role(row, roles).get("label") for row in early)
+        if self.settings.keep_disliked or not ("label" in self.settings.columns or all(map(_may_be_thumbs, labels))):
+            wanted.discard("label")
         return {role: column for role, column in roles.items() if role in wanted}
 
 
-def _content(cells: dict[str, Any]) -> Iterable[str] | Conversation:
+def _is_disliked(label: Any) -> bool:
+    return not is_blank(label) and not as_truth(label, "label")
+
+
+def _may_be_thumbs(label: Any) -> bool:
+    try:
+        _is_disliked(label)
+    except BrokenRow:
+        return False
+    return True
+
+
+def _content(cells: dict[str, Any]) -> Chat | str:
+    if _is_disliked(cells.get("label")):
+        raise NoSignal("disliked")
     if "completion" in cells:
-        prompt = prompt_of(cells)
-        answer = answer_of(prompt, cells["completion"], "completion")
-        prompt = without_answer(prompt, [answer])
-        return Conversation(chat_of(cells, join(prompt, answer)), len(chat_of(cells, prompt).messages) if prompt else 0)
+        answer = answer_of(cells["completion"], "completion")
+        prompt = without_answer(prompt_of(cells), [answer])
+        chat = chat_of(cells, join(prompt, answer))
+        asked = len(chat_of(cells, prompt).messages) if prompt else 0
+        context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in chat.messages[:asked]]
+        return Chat([*context, *chat.messages[asked:]], chat.tools)
     if "messages" in cells:
-        return Conversation(chat_of(cells, required_messages(cells["messages"], "messages")), 0)
-    return pieces_of(as_text(cells.get("text"), "text"))
+        return chat_of(cells, required_messages(cells["messages"], "messages"))
+    return as_text(cells.get("text"), "text")

@@ -25,6 +25,11 @@ def show_skipped(rows: Sequence[SkippedRow]) -> None:
             console.say(f"    {row.file}, line {row.line}{': ' + row.detail if row.detail else ''}")
 
 
+def show_unused_fields(fields: Sequence[str]) -> None:
+    if fields:
+        console.say(f"Message fields not used: {', '.join(ascii(field)[1:-1] for field in fields[:30])}")
+
+
 def write_skipped(folder: Path, rows: Sequence[SkippedRow]) -> None:
     if rows:
         (folder / "skipped.jsonl").write_text("".join(json.dumps(asdict(row)) + "\n" for row in rows))

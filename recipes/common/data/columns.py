@@ -1,12 +1,14 @@
 """Matching a file's column names to the roles that a recipe reads."""
 
 import itertools
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from launcher.errors import UserError
-from recipes.common.data.rows import BrokenRow, Row, plain_name
+from recipes.common.data.rows import BrokenRow, Row, excerpt, plain_name, without_nulls
 
 ROWS_TO_INSPECT = 200
 # Role to its usual names, the preferred one first.
@@ -17,11 +19,13 @@ CONVERSATION_ROLES = frozendict(
         "history": ("history",),
         "system": ("system", "system_prompt"),
         "tools": ("tools",),
+        "functions": ("functions",),
         "messages": ("messages", "conversations", "conversation", "chat"),
         "completion": ("completion", "response", "output", "answer"),
         "text": ("text",),
     }
 )
+THUMBS = ("label", "labels", "thumbs", "thumbs_up", "liked", "kto_tag")
 RIVAL_ROLES = (
     ({"verdict"}, {"label"}, {"first_wins", "second_wins", "tie"}, {"score"}),
     ({"scores"}, {"ranks"}, {"order"}),
@@ -30,22 +34,42 @@ RIVAL_ROLES = (
 )
 
 
-def peek_columns(rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
-    """The columns of the first rows, and all the rows again."""
+def peek(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
+    """The sound ones among the first rows, and all the rows again."""
     first = list(itertools.islice(rows, ROWS_TO_INSPECT))
-    return list(dict.fromkeys(name for row in first for name in row.values)), itertools.chain(first, rows)
+    return [row for row in first if not row.problem], itertools.chain(first, rows)
 
 
-def with_columns(rows: Iterator[Row]) -> Iterator[tuple[Row, tuple[str, ...]]]:
-    """Each row with the source's columns, as far as they are known: a late row may bring a new one."""
-    early, rows = peek_columns(rows)
-    columns = dict.fromkeys(early)
-    known = tuple(columns)
-    for row in rows:
-        if not row.values.keys() <= columns.keys():
-            columns |= dict.fromkeys(row.values)
-            known = tuple(columns)
-        yield row, known
+def dig(value: Any, path: str) -> Any:
+    """What a dotted path names, or None. A key whose own name has the dots wins, and a cell may hold JSON."""
+    steps = plain_name(path).split(".")
+    while steps:
+        if isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if isinstance(value, dict):
+            keys = {plain_name(str(key)): key for key in value}
+            count = next((n for n in range(len(steps), 0, -1) if ".".join(steps[:n]) in keys), 0)
+            if not count:
+                return None
+            value, steps = value[keys[".".join(steps[:count])]], steps[count:]
+        elif isinstance(value, list) and re.fullmatch(r"_?\d+", steps[0]):  # a plain name has _ for a minus
+            index, steps = int(steps[0].replace("_", "-")), steps[1:]
+            value = value[index] if -len(value) <= index < len(value) else None
+        else:
+            return None
+    return value
+
+
+def column_of(path: str, columns: Iterable[str]) -> str | None:
+    """The column that a name or a dotted path lies in."""
+    holders = (column for column in columns if f"{plain_name(path)}.".startswith(f"{plain_name(column)}."))
+    return max(holders, key=len, default=None)
+
+
+def unused_columns(columns: Sequence[str], used: Iterable[str]) -> list[str]:
+    holders = {column_of(path, columns) for path in used}
+    return [column for column in columns if column not in holders]
 
 
 class ColumnNames:
@@ -65,8 +89,8 @@ class ColumnNames:
     def match(self, columns: Sequence[str]) -> dict[str, str]:
         """Role to column. A rename whose column this file lacks is for another file of the run."""
         free = {plain_name(column): column for column in columns}
-        found = {role: free[name] for role, name in self.renames.items() if name in free}
-        free = {name: column for name, column in free.items() if column not in found.values()}
+        found = {role: free.get(name, name) for role, name in self.renames.items() if column_of(name, columns)}
+        free = {plain_name(column): column for column in unused_columns(columns, found.values())}
         taken = set(found)
         for rivals in RIVAL_ROLES:  # a column that the user named displaces its rivals
             if any(found.keys() & roles for roles in rivals):
@@ -77,14 +101,27 @@ class ColumnNames:
         return {name: column for name, column in free.items() if self.numbered.fullmatch(name)} | found
 
     def check_renames_used(self, columns: Sequence[str]) -> None:
-        if missing := set(self.renames.values()) - set(map(plain_name, columns)):
+        if missing := [name for name in self.renames.values() if not column_of(name, columns)]:
             raise UserError(
                 f"--data.columns names `{min(missing)}`, but the columns are: {', '.join(dict.fromkeys(columns))}."
             )
+
+    def check_paths(self, early: Sequence[Row]) -> None:
+        """A misspelt key would otherwise be an empty cell in every row."""
+        for path in self.renames.values():
+            holders = [(row, column) for row in early if (column := column_of(path, row.values))]
+            if holders and plain_name(holders[0][1]) != path and all(dig(row.values, path) is None for row in early):
+                row, column = holders[0]
+                held = row.values[column]
+                held = f"has the keys {', '.join(held)}" if isinstance(held, dict) else f"is {excerpt(held)}"
+                raise UserError(f"--data.columns names `{path}`, which no row has. In {row.where}, `{column}` {held}.")
 
 
 def cells_by_role(row: Row, roles: dict[str, str]) -> dict[str, Any]:
     if row.problem:
         raise BrokenRow(row.problem)
     cells = {plain_name(name): value for name, value in row.values.items()}
-    return {role: cells.get(plain_name(column)) for role, column in roles.items()}
+    return {
+        role: without_nulls(cells.get(name) if (name := plain_name(path)) in cells else dig(row.values, path))
+        for role, path in roles.items()
+    }

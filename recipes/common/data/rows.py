@@ -12,12 +12,17 @@ from launcher.errors import UserError
 
 TRUE = {"true", "yes", "y", "1", "1.0", "+1", "up", "thumbs_up", "good", "positive", "like", "👍", "wahr", "vrai", "ja"}
 FALSE = {"false", "no", "n", "0", "0.0", "-1", "down", "thumbs_down", "bad", "negative", "dislike", "👎"}
-FALSE |= {"falsch", "faux", "nein"}
+TRUE |= {"accept"}
+FALSE |= {"falsch", "faux", "nein", "reject"}
 NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
 class BrokenRow(ValueError):
     """What is wrong with one row. Whoever reads the file adds where it is."""
+
+
+class NoSignal(Exception):
+    """A valid row that teaches nothing. The message is the reason under which it is counted."""
 
 
 class SpelledFloat(float):
@@ -125,11 +130,29 @@ def as_list(value: Any, name: str) -> list[Any]:
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
             value = json.loads(value, parse_float=SpelledFloat)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             try:
                 value = ast.literal_eval(value.strip())  # as pandas writes a list
-            except ValueError, SyntaxError, RecursionError, MemoryError:
+            except ValueError, TypeError, SyntaxError, RecursionError, MemoryError:
                 raise BrokenRow(f"`{name}` is not a JSON list ({error})") from error
     if not isinstance(value, list) or not value:
         raise BrokenRow(f"`{name}` should be a list with something in it, not {excerpt(value)}")
     return value
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every record of a column the keys of all the others, with null for those that it lacked."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def mended(value: Any) -> Any:
+    """Each half of a surrogate pair that stands alone, in any string of the value, becomes U+FFFD."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {mended(key): mended(item) for key, item in value.items()}
+    return [mended(item) for item in value] if isinstance(value, list) else value

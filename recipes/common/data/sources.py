@@ -185,6 +185,11 @@ def find_sources(
     return list(dict.fromkeys(sources))
 
 
+def is_table(source: Source) -> bool:
+    """Whether its cells are flat, so that a list can only stand in one as JSON."""
+    return isinstance(source, File) and not re.search("json|parquet", suffix_of(source.path))
+
+
 def content_digest(sources: Sequence[Source] | str) -> str:
     """A string is the text itself."""
     return digest(sources if isinstance(sources, str) else [source.fingerprint for source in sources])

@@ -18,6 +18,8 @@ from recipes.common.data.rows import Row, plain_name
 
 HEADER_SEARCH_ROWS = 30
 TOTALS, FIGURE = re.compile(r"(grand )?totals?:?", re.IGNORECASE), re.compile(r"-?[\d.,]+")
+QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+NEEDS_QUOTES = re.compile(r'[",;]|^\s|\s$|^$')  # what makes a spreadsheet quote a cell
 Known = Callable[[str], bool]
 Cells = tuple[int, Sequence[Any]]  # the line, and its cells
 
@@ -59,6 +61,24 @@ def _rows_under_header(lines: Iterable[Cells], name: str, known: Known, limit: i
             yield Row(name, line, {column: cell for column, cell in zip(header, cells, strict=False) if column})
 
 
+def _quotes_are_text(file: IO[str], header: str, limit: int) -> bool:
+    """Many tools write tabs with no quoting at all. The whole file is looked at, since one late cell may tell."""
+    start, tabs = file.tell(), header.count("\t")
+    lines = (line.removesuffix("\n") for line in iter(lambda: file.readline(limit), ""))
+    ragged = stray = needed = 0
+    for line in itertools.dropwhile(lambda line: line != header, lines):
+        if line.count("\t") != tabs:  # as are the parts of a row with a line break or a tab in a quoted cell
+            ragged += bool(line.strip())
+        elif '"' in line:
+            for cell in (cell for cell in line.split("\t") if cell.startswith('"')):
+                if QUOTED.fullmatch(cell):
+                    needed += line == header or bool(NEEDS_QUOTES.search(cell[1:-1]))
+                else:
+                    stray += 1
+    file.seek(start)
+    return stray > 2 * ragged or not (ragged or needed)
+
+
 def csv_rows(file: IO[str], name: str, known: Known, limit: int) -> Iterator[Row]:
     csv.field_size_limit(limit)
     start = file.tell()
@@ -69,13 +89,14 @@ def csv_rows(file: IO[str], name: str, known: Known, limit: int) -> Iterator[Row
     )
     header = max(early, key=lambda line: _header_strength(line.replace('"', "").split(delimiter), known))
     spaced = header.count(delimiter) == header.count(f"{delimiter} ") > 0
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quote = None if delimiter == "\t" and _quotes_are_text(file, header, limit) else '"'
+    reader = csv.reader(file, delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True)
 
     def lines() -> Iterator[Cells]:
         line = 1
         try:
             for cells in reader:
-                # Many tools write tabs with no quoting, so two stray quotes can swallow the rows between them.
+                # In a file that was not meant to be quoted, two stray quotes can swallow the rows between them.
                 tabs = [part.count("\t") for part in "\t".join(cells).split("\n")] if delimiter == "\t" else []
                 if len(tabs) > 1 and set(tabs) == {header.count("\t")} != {0}:
                     raise csv.Error(f"a quote joins {len(tabs)} lines that each look like a whole row")

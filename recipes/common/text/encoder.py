@@ -1,25 +1,23 @@
 """Text and conversations to token ids. Training, scoring and serving all encode here."""
 
-import json
+import itertools
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 lazy from transformers import AutoTokenizer
 
-from launcher.errors import UserError, first_line
+from launcher.errors import UserError
 from launcher.storage import digest
-from recipes.common.data.rows import BrokenRow, as_text
 from recipes.common.model.base_model import BaseModel, hub_errors
 from recipes.common.packing.trees import common_length
 from recipes.common.settings import ModelSettings
 from recipes.common.text.clock import stop_clock
 from recipes.common.text.messages import Chat, Message, message
+from recipes.common.text.template import PROBE, SEAM, ChatTemplate
 
 # For tokenizers without a template. It is saved with the model, so exports format text the same way.
 PLAIN_TEMPLATE = (
@@ -29,9 +27,18 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
-# A Unicode noncharacter. Text is tokenised in pieces around it, so a special token with it inside stays plain text.
-SEAM = "\ufdd0"
-PROBE = "\ufdd1"
+BATCH_CHARACTERS = 2**20  # the tokenizer holds over a hundred bytes for each
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text) + 8) > BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def common_prefix(*texts: str) -> str:
@@ -65,15 +72,15 @@ class Encoder:
         self.end_id: int = tokenizer.eos_token_id
         bare, full = (self.backend.encode("a", add_special_tokens=special).ids for special in (False, True))
         self.start_ids: list[int] = full[: full.index(bare[0])] if bare and bare[0] in full else []
+        self.start_text = self.decode(self.start_ids)
         if not tokenizer.chat_template:
-            tokenizer.chat_template = self.decode(self.start_ids) + PLAIN_TEMPLATE
+            tokenizer.chat_template = self.start_text + PLAIN_TEMPLATE
         given = tokenizer.chat_template  # one, or several by name
         tokenizer.chat_template = (
             stop_clock(given) if isinstance(given, str) else {n: stop_clock(given[n]) for n in given}
         )
         self.special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
-        spellings = sorted({*self.special.values(), tokenizer.eos_token}, key=len, reverse=True)
-        self.forgery = re.compile("|".join(map(re.escape, spellings)))
+        self.template = ChatTemplate(tokenizer)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -85,19 +92,30 @@ class Encoder:
     def tokenize(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Exactly these texts; no token is added."""
         pieces = [text.split(SEAM) for text in texts]
-        flat = [piece for parts in pieces for piece in parts]
-        encoded = iter(self.backend.encode_batch_fast(flat, add_special_tokens=False))
-        return [np.concatenate([np.array(next(encoded).ids, np.int32) for _ in parts]) for parts in pieces]
+        encoded = (
+            np.array(encoding.ids, np.int32)
+            for batch in _batches(itertools.chain.from_iterable(pieces))
+            for encoding in self.backend.encode_batch_fast(batch, add_special_tokens=False)
+        )
+        return [np.concatenate([next(encoded) for _ in parts]) for parts in pieces]
 
-    def with_start(self, ids: np.ndarray) -> np.ndarray:
-        has_start = ids[: len(self.start_ids)].tolist() == self.start_ids
-        return ids if has_start else np.concatenate([np.array(self.start_ids, np.int32), ids])
+    def token_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """A text's ids, and the place in the text at which each token ends."""
+        pieces = text.split(SEAM)
+        encoded = self.backend.encode_batch(pieces, add_special_tokens=False)
+        starts = itertools.accumulate((len(piece) + 1 for piece in pieces), initial=0)
+        ends = [start + end for part, start in zip(encoded, starts, strict=False) for _, end in part.offsets]
+        return np.array([id_ for part in encoded for id_ in part.ids], np.int32), np.array(ends, np.int64)
 
-    def frame(self, text: str, ids: np.ndarray) -> np.ndarray:
-        """Plain text's ids with one BOS, if the model uses one, and one end token."""
-        if not text.rstrip().endswith(self._endings):
-            ids = np.append(ids, np.int32(self.end_id))
-        return self.with_start(ids)
+    def bare(self, text: str, *, at_start: bool = True) -> str:
+        """A text that is no conversation, without the BOS and end token that it may come framed in, and defused."""
+        text = text.removeprefix(self.start_text) if at_start else text
+        ending = next((ending for ending in self._endings if text.rstrip().endswith(ending)), None)
+        return self.defuse(text.rstrip().removesuffix(ending) if ending else text)
+
+    def frame(self, ids: np.ndarray) -> np.ndarray:
+        """A bare text's ids with one BOS, if the model uses one, and one end token."""
+        return np.concatenate([self.start_ids, ids, [self.end_id]], dtype=np.int32, casting="unsafe")
 
     @cached_property
     def _endings(self) -> tuple[str, ...]:
@@ -105,92 +123,29 @@ class Encoder:
 
     @cached_property
     def end_of_turn_id(self) -> int | None:
-        """The special token with which the template closes the last answer."""
-        return self.closing_id([])
+        """The token that ends an answer. Where a template writes none, it is the one that opens the next question."""
+        closing = self.closing_id([])
+        return self.closing_id([message("user", "B")]) if closing is None else closing
 
     def closing_id(self, following: list[Message]) -> int | None:
         ending = self.render(Chat([message("user", "A"), message("assistant", PROBE), *following])).partition(PROBE)[2]
-        added = self.tokenizer.added_tokens_decoder
-        return next((id_ for id_ in self.tokenize([ending])[0].tolist() if id_ in added or id_ == self.end_id), None)
+        return self.first_marker(ending)
 
-    def render(self, chat: Chat, *, for_answer: bool = False) -> str:
-        messages, tools = self._expressible(chat)
-        try:
-            text = self._apply_template(self.defuse(messages), self.defuse(tools), for_answer)
-        except BrokenRow:
-            raise
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is not valid Jinja: {error}. See --model.chat_template.") from error
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BrokenRow(f"the chat template refuses it: {first_line(error)}") from error
-        reasoning, closed, _ = messages[-1]["content"].partition("</think>")
-        if (
-            closed
-            and messages[-1]["role"] == "assistant"
-            and self.defuse(reasoning.split("<think>")[-1].strip()) not in text
-        ):
-            raise BrokenRow(
-                "the chat template drops the answer's <think> part; pass a --model.chat_template that keeps it"
-            )
-        return text
-
-    def _apply_template(self, messages: list[Message], tools: Any, for_answer: bool = False) -> str:
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": for_answer}
-        return str(self.tokenizer.apply_chat_template(messages, **options))
-
-    def defuse(self, value: Any) -> Any:
-        """Make special tokens that are spelled inside users' text plain text, so they cannot forge a turn."""
-        if isinstance(value, str):
-            return self.forgery.sub(lambda match: match[0][0] + SEAM + match[0][1:], as_text(value, "a message"))
-        if isinstance(value, dict):
-            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
-        return [self.defuse(item) for item in value] if isinstance(value, list) else value
+    def first_marker(self, text: str) -> int | None:
+        return next((id_ for id_ in self.tokenize([text])[0].tolist() if id_ in self._markers), None)
 
     @cached_property
-    def _template_shows(self) -> set[str]:
-        """Many templates drop tools, tool calls, tool results or system prompts without a word."""
-        question, answer = message("user", "A"), message("assistant", "B")
-        function = {"name": "probe_name", "description": "C", "arguments": {}, "parameters": {"properties": {}}}
-        tool = {"type": "function", "id": "123456789", "function": function}
-        call = message("assistant", "") | {"tool_calls": [tool]}
-        probes = {
-            "system": ([message("system", "probe_name"), question, answer], None),
-            "tools": ([question, answer], [tool]),
-            "tool_calls": ([question, call], None),
-            "text beside tool_calls": ([question, call | {"content": "probe_text"}], None),
-            "tool": ([question, answer, message("tool", "probe_name") | {"tool_call_id": "123456789"}], None),
-        }
-        shown = set()
-        for feature, (messages, tools) in probes.items():
-            try:
-                if ("probe_text" if "beside" in feature else "probe_name") in self._apply_template(messages, tools):
-                    shown.add(feature)
-            except jinja2.TemplateError, TypeError, ValueError:
-                pass
-        return shown
+    def _markers(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return {self.end_id, *(id_ for id_, token in added.items() if token.content.strip())}
 
-    def _expressible(self, chat: Chat) -> tuple[list[Message], Any]:
-        """Write out as text whatever the template would lose."""
-        messages: list[Message] = []
-        tools, shows = chat.tools, self._template_shows
-        for turn in chat.messages:
-            if messages and turn["role"] == messages[-1]["role"] == "system":
-                turn = message("system", f"{messages.pop()['content']}\n\n{turn['content']}")
-            if "tool_calls" in turn and ("text beside tool_calls" if turn["content"] else "tool_calls") not in shows:
-                calls = json.dumps(turn["tool_calls"], ensure_ascii=False, default=str)
-                turn = message(turn["role"], f"{turn['content']}\n{calls}".lstrip("\n"))
-            messages.append(
-                message("user", turn["content"]) if turn["role"] == "tool" and "tool" not in shows else turn
-            )
-        if tools and "tools" not in shows:
-            system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            listing = f"Tools: {json.dumps(tools, ensure_ascii=False, default=str)}"
-            messages, tools = [message("system", "\n\n".join([*system, listing])), *messages], None
-        if "system" not in shows and len(messages) > 1 and messages[0]["role"] == "system":
-            messages[:2] = [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}]
-        return messages, tools
+    def render(self, chat: Chat, *, for_answer: bool = False) -> str:
+        return self.template.using(chat, lambda fitted: self.template.write(fitted, for_answer=for_answer))
 
-    def content_start(self, chat: Chat, turn: int, text: str, ids: np.ndarray) -> int:
-        """The first token of a turn's content, in the whole conversation's text and ids."""
+    def defuse(self, value: Any) -> Any:
+        return self.template.defuse(value)
+
+    def content_place(self, chat: Chat, turn: int, text: str) -> int:
+        """Where a turn's content begins in the whole conversation's text."""
         probe = self.render(Chat([*chat.messages[:turn], message(chat.messages[turn]["role"], PROBE)], chat.tools))
-        return common_length(self.tokenize([common_prefix(probe, text)])[0], ids)
+        return len(common_prefix(probe, text))

@@ -1,27 +1,14 @@
-"""Conversations, from transcripts, role/content or from/value messages, and prompt columns."""
+"""Conversations, from a row's typed cells: a string is text, and a list is messages."""
 
 import itertools
-import json
-import re
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.common.data.rows import BrokenRow, as_list, as_text, excerpt
+from recipes.common.data.rows import BrokenRow, as_list, as_text, excerpt, without_nulls
+from recipes.common.text.turns import REASONING, Message, is_message, message, read_turn, read_turns
 
-Message = dict[str, Any]
-ROLES = frozendict(
-    {
-        **dict.fromkeys(("user", "human", "prompter"), "user"),
-        **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
-        **dict.fromkeys(("system", "developer"), "system"),
-        **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
-    }
-)
-CALL_ID = "call00000"  # ShareGPT has no ids, and Mistral's templates insist on nine characters
-TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
-TURN = re.compile(r"\n\n(Human|Assistant): ?")
-JSON_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']""")
+ALWAYS_RENDERED = frozendict(assistant=(REASONING, "tool_calls"), tool=("tool_call_id", "name"))
 
 
 @dataclass(frozen=True)
@@ -29,63 +16,18 @@ class Chat:
     messages: list[Message]
     tools: list[Any] | None = None
 
-
-def message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value)
-
-
-def _content(value: Any, name: str) -> str:
-    if not isinstance(value, list):
-        return as_text(value, name)
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        raise BrokenRow(f"`{name}` has content other than text, which a text model cannot read")
-    return "".join(as_text(part.get("text"), name) for part in value)
-
-
-def _message(value: Any, name: str) -> Message:
-    speaker = str(value.get("role", value.get("from"))).lower() if is_message(value) else None
-    if speaker not in ROLES:
-        raise BrokenRow(f"`{name}` should hold messages from system, user, assistant or tool, not {excerpt(value)}")
-    extras = {key: item for key, item in value.items() if key not in ("role", "from", "content", "value") and item}
-    content = value.get("content", value.get("value"))
-    content = "" if content is None and "tool_calls" in extras else _content(content, f"{name}: content")
-    if speaker == "function_call":
-        with suppress(ValueError):
-            calls = json.loads(content)
-            calls = calls if isinstance(calls, list) else [calls]
-            content = ""
-            extras = {"tool_calls": [{"type": "function", "id": CALL_ID, "function": call} for call in calls]}
-    if speaker == "observation":
-        extras.setdefault("tool_call_id", CALL_ID)
-    if value.get("weight") == 0:
-        extras["weight"] = 0
-    return message(ROLES[speaker], content) | extras
-
-
-def _transcript(text: str) -> list[Message]:
-    parts = TURN.split("\n\n" + text.lstrip())[1:]
-    turns: list[Message] = []
-    for speaker, content in zip(parts[::2], parts[1::2], strict=True):
-        role = ROLES[speaker.lower()]
-        if turns and turns[-1]["role"] == role:  # an answer that itself wrote "Assistant:"
-            turns[-1]["content"] += f"\n\n{speaker}: {content}"
-        else:
-            turns.append(message(role, content))
-    return turns
+    def own_fields(self) -> Iterator[str]:
+        """The fields that only a template could use, each as role.field."""
+        for turn in self.messages:
+            known = ("role", "content", *ALWAYS_RENDERED.get(turn["role"], ()))
+            yield from (f"{turn['role']}.{field}" for field in turn if field not in known)
 
 
 def as_messages(value: Any, name: str) -> list[Message] | None:
-    """The messages that a cell holds, or None if it is ordinary text."""
+    """The messages that a cell holds, or None if it is text."""
     if is_message(value):
-        return [_message(value, name)]
-    if isinstance(value, list) or (isinstance(value, str) and JSON_MESSAGES.match(value)):
-        return [_message(item, name) for item in as_list(value, name)]
-    text = as_text(value, name)
-    return _transcript(text) if TRANSCRIPT.match(text) else None
+        return [read_turn(value, name)]
+    return read_turns(as_list(value, name), name) if isinstance(value, list) else None
 
 
 def required_messages(value: Any, name: str) -> list[Message]:
@@ -115,7 +57,7 @@ def prompt_of(cells: dict[str, Any]) -> list[Message]:
         if isinstance(turn, list) and len(turn) == 2:
             earlier += [message("user", as_text(turn[0], "history")), message("assistant", as_text(turn[1], "history"))]
         else:
-            earlier.append(_message(turn, "history"))
+            earlier.append(read_turn(turn, "history"))
     return _system(messages) + earlier + messages[len(_system(messages)) :]
 
 
@@ -127,16 +69,8 @@ def _spoken(messages: list[Message]) -> list[Message]:
     return messages[len(_system(messages)) :]
 
 
-def answer_of(prompt: list[Message], value: Any, name: str) -> list[Message]:
-    """An answer's turns. A string that merely looks like a dialogue, and does not repeat the prompt, is one answer."""
-    if not isinstance(value, str):
-        return as_messages(value, name) or [message("assistant", as_text(value, name))]
-    with suppress(BrokenRow):
-        turns = as_messages(value, name) or []
-        opening = _spoken(turns)[:1]
-        if opening and (not prompt or opening[0]["role"] == "assistant" or opening == _spoken(prompt)[:1]):
-            return turns
-    return [message("assistant", as_text(value, name))]
+def answer_of(value: Any, name: str) -> list[Message]:
+    return as_messages(value, name) or [message("assistant", as_text(value, name))]
 
 
 def without_answer(prompt: list[Message], answers: list[list[Message]]) -> list[Message]:
@@ -156,8 +90,17 @@ def join(prompt: list[Message], answer: list[Message]) -> list[Message]:
     return system + asked[:overlap] + answered
 
 
+def _tool(value: Any) -> Any:
+    """Templates expect a function's definition inside a wrapper, which the older layouts do not have."""
+    is_bare = isinstance(value, dict) and "name" in value and value.get("type", "function") == "function"
+    if not is_bare or "function" in value:
+        return value
+    return {"type": "function", "function": {key: item for key, item in value.items() if key != "type"}}
+
+
 def chat_of(cells: dict[str, Any], messages: list[Message]) -> Chat:
     """Add the row's system prompt and tools."""
     if _is_given(cells.get("system")) and messages[0]["role"] != "system":
         messages = [message("system", as_text(cells["system"], "system")), *messages]
-    return Chat(messages, as_list(cells["tools"], "tools") if _is_given(cells.get("tools")) else None)
+    given = [(without_nulls(cells[role]), role) for role in ("tools", "functions") if _is_given(cells.get(role))]
+    return Chat(messages, [_tool(tool) for tools, role in given for tool in as_list(tools, role)] or None)

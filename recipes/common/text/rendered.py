@@ -7,8 +7,9 @@ behind that token. So such a text is first brought to exactly what the template 
 import re
 
 from recipes.common.text.clock import date_patterns
-from recipes.common.text.encoder import PROBE, Encoder, common_prefix
+from recipes.common.text.encoder import Encoder, common_prefix
 from recipes.common.text.messages import Chat, Message, message
+from recipes.common.text.template import PROBE
 
 
 def _common_suffix(*texts: str) -> str:
@@ -31,7 +32,7 @@ class RenderedForm:
         later = render(message("user", "A"), message("assistant", "B"), question, answer)[0]
         self.question_header = _common_suffix(opening, later)
         self.trims = render(question, message("assistant", f"{PROBE} "))[-1] == self.ending
-        self.any_start = encoder.decode(encoder.start_ids) or encoder.tokenizer.bos_token or ""
+        self.any_start = encoder.start_text or encoder.tokenizer.bos_token or ""
         self.start = self.any_start if opening.startswith(self.any_start) else ""
         heads = (text.removeprefix(self.start).lstrip() for text in (opening, with_system, self.question_header))
         self.first_words = tuple(encoder.decode(ids[:1]) for ids in encoder.tokenize([*filter(None, heads)]))

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from launcher import console
-from recipes.common.data.accounts import quoted, show_encodings, show_skipped
+from recipes.common.data.accounts import quoted, show_encodings, show_skipped, show_unused_fields
 from recipes.common.text.encoder import Encoder
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.records import Kind
@@ -76,6 +76,24 @@ def show_checks(whole: Examples, shared_prompts: int, encoder: Encoder) -> None:
     if (share := longer_wins(Targets.of(whole), whole.read_lengths)) is not None:
         rows.append(("the longer answer wins", f"{share:.0%}"))
     console.show_table(["check", "result"], rows)
+    show_unused_fields(encoder.template.unused(whole.arrays.facts.message_fields))
     console.say(f"As the model sees {whole.where(0)}:")
-    for text in whole[:1].texts()[:4]:
-        console.say(f"  {quoted(encoder.decode(text), 1200)}")
+    for label, text in zip(_labels_in_words(whole[:1]), whole[:1].texts()[:4], strict=False):
+        console.say(f"  {label}: {quoted(encoder.decode(text), 1200)}")
+
+
+def _labels_in_words(example: Examples) -> list[str]:
+    """What each text of the example is labelled as."""
+    labels = example.labels()[0].tolist()
+    match Kind(example.column("kind")[0]):
+        case Kind.PAIR:
+            chance = "" if labels[0] == 1 else f" with probability {labels[0]:g}"
+            return ["tied", "tied"] if labels[0] == 0.5 else [f"preferred{chance}", "not preferred"]
+        case Kind.RANKING:
+            return [f"place {1 + sum(other > label for other in labels)}" for label in labels]
+        case Kind.THUMBS:
+            return ["liked" if labels[0] else "disliked"]
+        case Kind.RATING:
+            rated = zip(example.attributes, labels, strict=False)
+            return [", ".join(f"{name} {label:g}" for name, label in rated if not np.isnan(label))]
+    return [f"steps {', '.join('right' if label else 'wrong' for label in labels)}"]

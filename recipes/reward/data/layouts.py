@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from launcher.errors import UserError
-from recipes.common.data.columns import ColumnNames, cells_by_role
-from recipes.common.data.rows import BrokenRow, Row, as_list, as_number, as_truth, is_blank, plain_name
+from recipes.common.data.columns import THUMBS, ColumnNames, cells_by_role, column_of, unused_columns
+from recipes.common.data.rows import BrokenRow, NoSignal, Row, as_list, as_number, as_truth, is_blank, plain_name
+from recipes.common.data.sources import Source, is_table
 from recipes.reward.data import texts
-from recipes.reward.data.records import Kind, NoSignal, Record, pair, ranking
+from recipes.reward.data.records import Kind, Record, pair, ranking
 from recipes.reward.data.settings import FeedbackSettings
 from recipes.reward.data.texts import ANSWER, TEXT_ROLES, Cells, numbered
 from recipes.reward.data.verdicts import Verdicts, probability
@@ -19,7 +20,7 @@ USUAL_ATTRIBUTES = (
     *("instruction_following", "harmlessness", "safety", "relevance", "fluency", "quality", "creativity", "humor"),
 )
 ROLES = TEXT_ROLES | {
-    "label": ("label", "labels", "thumbs", "thumbs_up", "liked", "kto_tag"),
+    "label": THUMBS,
     "verdict": ("winner", "better_response_id", "preference", "preferred", "verdict", "choice", "better"),
     "first_wins": ("winner_model_a", "winner_a", "a_wins"),
     "second_wins": ("winner_model_b", "winner_b", "b_wins"),
@@ -57,25 +58,31 @@ class Layout:
     """One source's layout. `attributes` is shared by a run's sources, and grows as they bring new ones."""
 
     def __init__(
-        self, source: str, columns: Sequence[str], first: Row, settings: FeedbackSettings, attributes: list[str]
+        self,
+        source: Source,
+        columns: Sequence[str],
+        early: list[Row],
+        settings: FeedbackSettings,
+        attributes: list[str],
     ) -> None:
-        self.source, self.settings, self.attributes = source, settings, attributes
+        self.source, self.settings, self.attributes = source.name, settings, attributes
         self.roles = column_names(settings).match(columns)
         self.verdicts: Verdicts | None = None
-        self.name, self.adapt, used = self._detect(columns, first)
-        used |= {"subset", "weight", "system", "tools"}
+        self.name, self.adapt, used = self._detect(columns, early[0])
+        used |= {"subset", "weight", "system", "tools", "functions"}
         used |= {"prompt", "input", "history"} if "prompt" in self.roles else {"messages", "input"}
         self.roles = {role: column for role, column in self.roles.items() if role in used}
-        self.unused = [column for column in columns if column not in self.roles.values()]
-        if idle := set(map(plain_name, self.unused)) & set(map(plain_name, settings.columns.values())):
+        self.unused = unused_columns(columns, self.roles.values())
+        if idle := [name for name in settings.columns.values() if column_of(name, columns) in self.unused]:
             raise UserError(
-                f"{source} has the layout {self.name}, in which `{min(idle)}` plays no part. Check --data.columns."
+                f"{self.source} has the layout {self.name}, in which `{min(idle)}` plays no part. Check --data.columns."
             )
+        self.spelling = texts.spelling_of([cells_by_role(row, self.roles) for row in early], is_table(source))
         self.low_labels: set[str] = set()
 
     def read(self, row: Row) -> tuple[Record, str]:
         """The row's record and its subset."""
-        cells = cells_by_role(row, self.roles)
+        cells = self.spelling.typed(cells_by_role(row, self.roles))
         weight = 1.0 if is_blank(cells.get("weight")) else as_number(cells["weight"], self.roles["weight"])
         if weight < 0:
             raise BrokenRow(f"`{self.roles['weight']}` should be at least 0, not {weight:g}")
@@ -101,7 +108,7 @@ class Layout:
         marks = numbered(has, SCORE) or numbered(has, RANK)
         if len(answers) > 1 and list(marks) == list(numbered(has)):
             return "rankings", self._ranked_columns, {*answers, *marks.values()}
-        listed = first.values.get(self.roles.get("answers", ""))
+        listed = cells_by_role(first, self.roles).get("answers")
         named_as_steps = (
             plain_name(self.roles.get("answers", "")) in ("completions", "steps") or "answers" in self.settings.columns
         )
@@ -213,6 +220,8 @@ class Layout:
             if len(label) != 1:
                 raise BrokenRow(f"it needs one label for the row, and has {len(label)}")
             (label,) = label
+        if label == "ignore":
+            raise NoSignal("ignored by the annotator")
         self.low_labels |= {str(label).strip().removesuffix(".0")} & {"-1", "0"}
         if len(self.low_labels) > 1:
             column = self.roles["label"]

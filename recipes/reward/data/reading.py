@@ -3,14 +3,16 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.errors import UserError
-from recipes.common.data.columns import with_columns
-from recipes.common.data.rows import BrokenRow, Row, Skipped, SkippedRow, plain_name
+from recipes.common.data.columns import peek
+from recipes.common.data.rows import BrokenRow, NoSignal, Row, Skipped, SkippedRow, plain_name
 from recipes.common.data.sources import Source, unusual_encodings
+from recipes.common.text.messages import Chat
+from recipes.reward.data.exports.conversion import Conversion, find_export
 from recipes.reward.data.layouts import Layout, column_names
-from recipes.reward.data.records import NoSignal, Record
+from recipes.reward.data.records import Record, Steps
 from recipes.reward.data.settings import FeedbackSettings
 
 MAX_ROW_CHARACTERS = 2_000_000
@@ -33,6 +35,12 @@ class FeedbackFacts:
     subsets: list[str]
     names: list[str]  # of the sources, when they were read
     encodings: dict[str, str]
+    message_fields: list[str] = field(default_factory=list)  # that only a template could use
+
+
+def _chats(record: Record) -> list[Chat]:
+    texts = (text.prompt if isinstance(text, Steps) else text for text in record.texts)
+    return [text for text in texts if isinstance(text, Chat)]
 
 
 class RecordReader:
@@ -44,42 +52,75 @@ class RecordReader:
         self.layouts: dict[int, SourceLayout] = {}
         self.subsets: dict[str, int] = {"": 0}
         self.columns: dict[str, None] = {}
+        self.message_fields: set[str] = set()
         self.rows_read = 0
 
     def records(self) -> Iterator[tuple[int, Row, Record, str]]:
         """Each record with its source's number, its row and its subset."""
-        settings, known = self.settings, column_names(self.settings).known
+        names = column_names(self.settings)
         for number, source in enumerate(self.sources):
-            left = settings.max_rows - self.rows_read if settings.max_rows else None
-            if left == 0:
+            if self.rows_read == self.settings.max_rows:
                 return
-            rows = with_columns(source.rows(known, settings.encoding, MAX_ROW_CHARACTERS))
-            layout, matched = None, None
-            for row, columns in itertools.islice(rows, left):
-                self.rows_read += 1
-                try:
-                    if row.problem:
-                        raise BrokenRow(row.problem)
-                    if layout is None or columns is not matched:
-                        layout, matched = self._next_layout(layout, number, columns, row), columns
-                    yield number, row, *layout.read(row)
-                except BrokenRow as error:
-                    self.skipped.broken(row, error)
-                except NoSignal as reason:
-                    self.skipped.add(row, str(reason))
-            if layout is None:
-                raise UserError(f"{source.name} holds no row that can be read. Check the file, or leave it out.")
-            layout.finish()
+            early, rows = peek(source.rows(names.known, self.settings.encoding, MAX_ROW_CHARACTERS))
+            names.check_paths(early)
+            yield from self._of_source(number, early, rows, find_export(early, names))
 
-    def _next_layout(self, before: Layout | None, source: int, columns: Sequence[str], row: Row) -> Layout:
-        layout = Layout(self.sources[source].name, columns, row, self.settings, self.attributes)
+    def _of_source(
+        self, source: int, early: list[Row], rows: Iterator[Row], export: Conversion | None
+    ) -> Iterator[tuple[int, Row, Record, str]]:
+        """A row of an export counts once for each judgement in it."""
+        parts = ((row, part) for row in rows for part in (export.rows(row) if export and not row.problem else [row]))
+        early = export.early if export else early
+        columns = dict.fromkeys(name for row in early for name in row.values)
+        layout, left = None, self.settings.max_rows - self.rows_read if self.settings.max_rows else None
+        unlabelled = False
+        for row, part in itertools.islice(parts, left):
+            self.rows_read += 1
+            try:
+                if not isinstance(part, Row):
+                    raise part
+                if part.problem:
+                    raise BrokenRow(part.problem)
+                if layout is None or not part.values.keys() <= columns.keys():  # a late row may bring a new column
+                    columns |= dict.fromkeys(part.values)
+                    layout = self._next_layout(layout, source, list(columns), early or [part], row, export)
+                if export and export.lacks_label(part, layout.roles):
+                    raise NoSignal("not labelled")
+                record, subset = layout.read(part)
+                self.message_fields.update(name for chat in _chats(record) for name in chat.own_fields())
+                yield source, row, record, subset
+            except BrokenRow as error:
+                self.skipped.broken(row, error)
+            except NoSignal as reason:
+                unlabelled = True
+                self.skipped.add(row, str(reason))
+        if layout:
+            layout.finish()
+        elif not unlabelled:
+            name = self.sources[source].name
+            raise UserError(f"{name} holds no row that can be read. Check the file, or leave it out.")
+
+    def _next_layout(
+        self,
+        before: Layout | None,
+        source: int,
+        columns: Sequence[str],
+        early: list[Row],
+        row: Row,
+        export: Conversion | None,
+    ) -> Layout:
+        settings = export.settings(self.settings) if export else self.settings
+        layout = Layout(self.sources[source], columns, early, settings, self.attributes)
         if before and before.name != layout.name:
             raise UserError(
                 f"{row.where} changes the layout from {before.name} to {layout.name}. Split the file there."
             )
         if before and before.verdicts and layout.verdicts:
             layout.verdicts.numbers_seen = before.verdicts.numbers_seen
-        self.layouts[source] = SourceLayout(source, layout.name, list(layout.roles.values()), layout.unused)
+        name, used, unused = layout.name, list(layout.roles.values()), layout.unused
+        if export:
+            name, (used, unused) = f"{name}, from {export.export.name}", export.account(used, unused)
+        self.layouts[source] = SourceLayout(source, name, used, unused)
         self.columns |= dict.fromkeys(columns)
         return layout
 
@@ -99,4 +140,5 @@ class RecordReader:
             )
         names, encodings = [s.name for s in self.sources], unusual_encodings(self.sources, self.settings.encoding)
         skipped, layouts = sorted(self.skipped.rows), list(self.layouts.values())
-        return FeedbackFacts(self.rows_read, skipped, layouts, self.attributes, list(self.subsets), names, encodings)
+        subsets, fields = list(self.subsets), sorted(self.message_fields)
+        return FeedbackFacts(self.rows_read, skipped, layouts, self.attributes, subsets, names, encodings, fields)

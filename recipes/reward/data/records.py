@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from recipes.common.data.rows import NoSignal
 from recipes.common.text.messages import Chat
 
 
@@ -34,10 +35,6 @@ class Record:
     texts: list[Text]
     labels: list[float]
     weight: float = 1.0  # how much the row counts in the loss
-
-
-class NoSignal(Exception):
-    """A valid row that teaches nothing. The message is the reason under which it is counted."""
 
 
 def pair(first: Text, second: Text, probability: float = 1.0, margin: float = 0.0) -> Record:

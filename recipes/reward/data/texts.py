@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from recipes.common.data.columns import CONVERSATION_ROLES
-from recipes.common.data.rows import BrokenRow, as_list, as_text, excerpt
+from recipes.common.data.rows import BrokenRow, as_list, as_text, excerpt, mended, without_nulls
 from recipes.common.text.messages import (
     Chat,
-    Message,
     answer_of,
     as_messages,
     chat_of,
@@ -21,11 +20,10 @@ from recipes.common.text.messages import (
     required_messages,
     without_answer,
 )
+from recipes.common.text.spelling import Cells, Spelling, is_open_transcript, transcript
 from recipes.reward.data.records import Steps, Text
 
-Cells = dict[str, Any]
 MAX_ANSWERS = 1024
-SPEAKERS = ("user", "assistant")
 ANSWER = r"(?:response|output|answer|completion|prediction|candidate|summary)_?(\d+|[a-h])"
 TEXT_ROLES = CONVERSATION_ROLES | {
     "chosen": ("chosen", "chosen_response", "response_chosen"),
@@ -57,42 +55,20 @@ def with_prompt(cells: Cells, answers: list[tuple[str, Any]]) -> list[Text]:
     """Each (name, answer) after the row's prompt."""
     if len(answers) > MAX_ANSWERS:
         raise BrokenRow(f"it has {len(answers):,} answers, and the limit is {MAX_ANSWERS:,}")
-    names, values = [name for name, _ in answers], [value for _, value in answers]
-    if conversations := _interleaved(cells.get("prompt"), values):
-        return [chat_of(cells, turns) for turns in conversations]
-    prompt, spelled = prompt_of(cells), cells.get("prompt")
-    if not prompt:
+    if not (prompt := prompt_of(cells)):
         found = [(as_messages(value, name), name, value) for name, value in answers]
         return [chat_of(cells, turns) if turns else as_text(value, name) for turns, name, value in found]
-    if isinstance(spelled, str) and len(values) > 1 and all(_repeats(spelled, value) for value in values):
-        values = [value[len(spelled) :].lstrip() for value in values]
-    elif isinstance(spelled, str) and spelled.endswith("\n\nAssistant:"):
-        values = [value.removeprefix(" ") if isinstance(value, str) else value for value in values]
-    turns_of = [answer_of(prompt, value, name) for name, value in zip(names, values, strict=True)]
+    turns_of = [answer_of(value, name) for name, value in answers]
     return [chat_of(cells, join(without_answer(prompt, turns_of), turns)) for turns in turns_of]
 
 
-def _repeats(prompt: str, answer: Any) -> bool:
-    """Whether the answer is a whole text, prompt and all, rather than "Hi there" in reply to "Hi"."""
-    if not prompt or not isinstance(answer, str) or not answer.startswith(prompt):
-        return False
-    following = answer[len(prompt) : len(prompt) + 1]
-    return following == "\n" or not prompt[-1].isalnum() or (following == " " and " " in prompt)
-
-
-def _interleaved(prompt: Any, answers: list[Any]) -> list[list[Message]] | None:
-    """Chatbot Arena's layout: the prompt and each answer are JSON lists, with one item per turn."""
-    if not all(isinstance(value, str) and re.match(r'\[("|null)', value) for value in (prompt, *answers)):
-        return None
-    questions, conversations = as_list(prompt, "prompt"), []
-    for replies in (as_list(answer, "answer") for answer in answers):
-        if len(replies) != len(questions):
-            raise BrokenRow(f"it has {len(questions)} questions and {len(replies)} replies")
-        turns = [
-            pair for exchange in zip(questions, replies, strict=True) for pair in zip(SPEAKERS, exchange, strict=True)
-        ]
-        conversations.append([message(role, as_text(text, f"a turn of the {role}")) for role, text in turns])
-    return conversations
+def spelling_of(early: list[Cells], is_table: bool) -> Spelling:
+    """How a file whose first rows have these cells spells its conversations."""
+    roles = dict.fromkeys(role for cells in early for role in cells)
+    answers = ["chosen", "rejected"] if "chosen" in side_roles(roles) else answer_roles(roles)
+    if len(answers) < 2:
+        answers = ["completion"] if "completion" in roles else ["text"] * bool(roles.keys() & {"prompt", "input"})
+    return Spelling(early, answers, is_table)
 
 
 def token_ids(cells: Cells, side: str = "") -> np.ndarray:
@@ -162,5 +138,8 @@ def single_text(cells: Cells) -> list[Text]:
 
 
 def exchange(prompt: Any, answer: Any) -> Text:
-    """A prompt and its answer, as the Python API takes them."""
-    return single_text({"prompt": prompt, "completion": answer})[0]
+    """A prompt and its answer, as the Python API takes them. An answer that is a string is one turn, whole."""
+    turns, cued = answer_of(mended(answer), "completion"), is_open_transcript(prompt)
+    if cued:  # the space after "Assistant:" belongs to the transcript
+        turns[0]["content"] = turns[0]["content"].removeprefix(" ")
+    return Chat(join(prompt_of({"prompt": transcript(prompt) if cued else without_nulls(prompt)}), turns))

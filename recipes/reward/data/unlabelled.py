@@ -1,14 +1,19 @@
 """The texts of rows that need no label, as `score` reads them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.common.data.columns import ColumnNames, cells_by_role, peek_columns
-from recipes.common.data.rows import BrokenRow, Row
-from recipes.common.data.sources import Source
+from recipes.common.data.columns import ColumnNames, cells_by_role, peek
+from recipes.common.data.rows import BrokenRow, NoSignal, Row
+from recipes.common.data.sources import Source, is_table
 from recipes.common.settings import FileSettings
+from recipes.common.text.spelling import Spelling
 from recipes.reward.data import texts
+from recipes.reward.data.exports.conversion import Conversion, find_export
 from recipes.reward.data.reading import MAX_ROW_CHARACTERS
 from recipes.reward.data.records import Text
 
@@ -44,16 +49,45 @@ def _texts_of(cells: dict[str, Any], steps: bool) -> tuple[list[Text], Callable[
     raise BrokenRow("it has no text, messages, completion, answers, or chosen and rejected; see --data.columns")
 
 
+def _layout(roles: Iterable[str]) -> frozenset[str]:
+    return frozenset(roles) - {"system", "tools", "functions", "history"}
+
+
+class _Reader:
+    """One source's texts. It may mix layouts: rows with the same roles are of one."""
+
+    def __init__(self, source: Source, early: list[Row], names: ColumnNames, export: Conversion | None) -> None:
+        self.names, self.export, self.is_table = names, export, is_table(source)
+        self.early: defaultdict[frozenset[str], list[Row]] = defaultdict(list)
+        self.spellings: dict[frozenset[str], Spelling] = {}
+        for row in early:
+            with suppress(BrokenRow, NoSignal):
+                usual = export.texts(row) if export else row
+                self.early[_layout(self._roles(usual))].append(usual)
+
+    def _roles(self, row: Row) -> dict[str, str]:
+        return self.names.match([name for name, value in row.values.items() if value is not None])
+
+    def cells(self, row: Row) -> dict[str, Any]:
+        row = self.export.texts(row) if self.export and not row.problem else row
+        cells = cells_by_role(row, self._roles(row))
+        if (key := _layout(cells)) not in self.spellings:
+            early = [cells_by_role(other, self._roles(other)) for other in self.early[key]]
+            self.spellings[key] = texts.spelling_of(early or [cells], self.is_table)
+        return self.spellings[key].typed(cells)
+
+
 def read_requests(sources: Sequence[Source], settings: FileSettings, steps: bool) -> Iterator[Request]:
     names = ColumnNames(texts.TEXT_ROLES, settings.columns, texts.ANSWER)
     for source in sources:
-        columns, rows = peek_columns(source.rows(names.known, settings.encoding, MAX_ROW_CHARACTERS))
-        if len(sources) == 1 and columns:
-            names.check_renames_used(columns)
+        early, rows = peek(source.rows(names.known, settings.encoding, MAX_ROW_CHARACTERS))
+        names.check_paths(early)
+        reader = _Reader(source, early, names, find_export(early, names))
+        seen = [*early, *itertools.chain(*reader.early.values())]
+        if len(sources) == 1 and (columns := [name for row in seen for name in row.values]):
+            names.check_renames_used(list(dict.fromkeys(columns)))
         for row in rows:
             try:
-                # Row by row, so that one file may mix layouts.
-                roles = names.match([name for name, value in row.values.items() if value is not None])
-                yield Request(row, *_texts_of(cells_by_role(row, roles), steps))
-            except BrokenRow as error:
-                yield Request(row, [], _as_single, error)
+                yield Request(row, *_texts_of(reader.cells(row), steps))
+            except (BrokenRow, NoSignal) as error:
+                yield Request(row, [], _as_single, BrokenRow(str(error)))

@@ -8,6 +8,10 @@ from recipes.common.data.rows import BrokenRow, as_number, as_truth, excerpt, pl
 
 SIDES = frozendict(first=1.0, second=0.0, tie=0.5)
 TIES = {"tie", "tie_(bothbad)", "draw", "equal", "same", "both", "both_bad", "both_good", "neither"}
+PLACES = frozendict(left=1.0, right=0.0)
+LETTERS = frozendict(a=1.0, b=0.0, model_a=1.0, model_b=0.0)
+COMPARISON = re.compile(r"\[*(?P<left>[ab])_?(?P<sign>>>?|<<?|=|~)_?(?P<right>[ab])\]*")  # A>B, or a judge's [[B>>A]]
+ANSWER_BY_NAME = re.compile(r"(?:response|answer|output|completion|reply|option)_?(\d+|[ab])(?:_is_better)?")
 NAMES_AN_ANSWER = re.compile(r".*(_id|_idx|index)$")
 FLAG = "--data.verdicts first=1,second=2,tie=0 with your own values (or probability=first for soft labels)"
 
@@ -41,12 +45,20 @@ class Verdicts:
             return 0.5
         if self.given:
             raise BrokenRow(f"`{self.column}` is {excerpt(value)}, which --data.verdicts does not name")
+        if compared := COMPARISON.fullmatch(word):
+            if compared["sign"] in "=~":
+                return 0.5
+            word = compared["left" if ">" in compared["sign"] else "right"]
         for side, name, suffix in zip(SIDES, self.answers, self.suffixes, strict=False):
             if word in (side, name, f"model_{suffix}") or (word == suffix and not word.isdigit()):
                 return SIDES[side]
             if word == suffix:
                 self.numbers_seen.add(word)
                 return SIDES[side]
+        if word in PLACES or (word in LETTERS and all(map(str.isdigit, self.suffixes))):
+            return (PLACES | LETTERS)[word]
+        if (numbered := ANSWER_BY_NAME.fullmatch(word)) and numbered[1] in self.suffixes:
+            return 1.0 - self.suffixes.index(numbered[1])
         if re.fullmatch(r"[-_]?[\d.,]+|true|false|yes|no", word):
             raise self._ambiguous(value)
         raise BrokenRow(f"`{self.column}` is {excerpt(value)}, which names neither answer; see --data.verdicts")

@@ -186,7 +186,7 @@ def test_a_broken_row_is_named_or_listed(load, tmp_path, line, cause):
         ("a.csv", b'prompt,response,score\nq,a,"1,234"\n', "thousands or decimals"),
         ("a.csv", b"prompt,chosen,rejected\nq,a,b,c\n", "line 2: it has 4 cells"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "cut off"),
-        ("a.tsv", b'prompt\tchosen\trejected\nq\ta\t"b\nr\tc\t5"\n', "line 2: a quote joins 2 lines"),
+        ("a.tsv", b'prompt\tchosen\trejected\nq\ta\t"b\nr\tc\t5"\ns\t"d\ne"\tf\n', "line 2: a quote joins 2 lines"),
         ("a.csv", b"prompt,response,score\nq,a,1\nr,b,2\nTotal,,3\n", "line 4: .*totals"),
         ("a.jsonl", b"", "no row"),
         ("a.csv", b"question,good,bad\nq,a,b\n", "question, good, bad.*--data.columns"),
