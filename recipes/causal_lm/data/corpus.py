@@ -119,10 +119,10 @@ class _Builder:
 
     def _add_text(self, text: Iterable[str] | str, origin: Row) -> None:
         """Only a rendered conversation keeps the special tokens that it spells."""
-        pieces = (as_text(piece, "text") for piece in (pieces_of(text) if isinstance(text, str) else text))
-        first = next(pieces, "")
-        pieces = itertools.chain([first], pieces)
-        is_rendered = self.encoder.defuse(first) != first and self.form.matches(first)
+        rest = iter(pieces_of(as_text(text, "text")) if isinstance(text, str) else text)
+        pieces = itertools.chain([first := next(rest, "")], rest)
+        opening = text if isinstance(text, str) else first
+        is_rendered = self.encoder.template.spelled.search(opening) and self.form.matches(opening)
         parts = chunks(pieces if is_rendered else bare_pieces(pieces, self.encoder), self.encoder)
         current = next(parts)
         for following in parts:

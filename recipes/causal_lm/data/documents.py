@@ -7,7 +7,15 @@ from typing import IO, Any
 
 from launcher.errors import UserError
 from recipes.causal_lm.settings import DocumentSettings
-from recipes.common.data.columns import CONVERSATION_ROLES, THUMBS, ColumnNames, cells_by_role, peek, unused_columns
+from recipes.common.data.columns import (
+    CONVERSATION_ROLES,
+    THUMBS,
+    ColumnNames,
+    cells_by_role,
+    columns_of,
+    peek,
+    unused_columns,
+)
 from recipes.common.data.rows import BrokenRow, NoSignal, Row, Skipped, as_text, as_truth, is_blank
 from recipes.common.data.sources import ROW_SUFFIXES, File, Source, is_table
 from recipes.common.text.messages import (
@@ -82,7 +90,8 @@ class DocumentReader:
     def _rows(self, source: Source) -> Iterator[Document]:
         early, rows = peek(source.rows(self.names.known, self.settings.encoding, MAX_ROW_CHARACTERS))
         self.names.check_paths(early)
-        columns, roles = dict.fromkeys(name for row in early for name in row.values), {}
+        columns = dict.fromkeys(columns_of(early))
+        roles: dict[str, str] = {}
         for row in rows:
             try:
                 if row.problem:

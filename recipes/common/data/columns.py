@@ -40,6 +40,10 @@ def peek(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
     return [row for row in first if not row.problem], itertools.chain(first, rows)
 
 
+def columns_of(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.values))
+
+
 def dig(value: Any, path: str) -> Any:
     """What a dotted path names, or None. A key whose own name has the dots wins, and a cell may hold JSON."""
     steps = plain_name(path).split(".")

@@ -79,8 +79,11 @@ class Encoder:
         tokenizer.chat_template = (
             stop_clock(given) if isinstance(given, str) else {n: stop_clock(given[n]) for n in given}
         )
-        self.special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.template = ChatTemplate(tokenizer)
+
+    @property
+    def special(self) -> dict[int, str]:
+        return self.template.special
 
     @cached_property
     def fingerprint(self) -> str:

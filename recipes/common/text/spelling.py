@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from recipes.common.data.rows import BrokenRow, NoSignal, as_list, as_text, mended
-from recipes.common.text.turns import Message, message
+from recipes.common.text.turns import ROLES, Message, message
 
 Cells = dict[str, Any]
 TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 TURN = re.compile(r"\n\n(Human|Assistant): ?")
 ANSWER_CUE = "\n\nAssistant:"
-JSON_MESSAGES = re.compile(r"""\s*(\[\s*)?\{(?=\s*["']).*?["'](role|from)["']\s*:""", re.DOTALL)
+JSON_MESSAGES = re.compile(
+    rf"""\s*(\[\s*)?\{{(?=\s*["']).*?["'](role|from)["']\s*:\s*["'](?i:{"|".join(ROLES)})["']""", re.DOTALL
+)
 JSON_TEXTS = re.compile(r'\[\s*("|null)')
 STEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")  # in HelpSteer's prompts
 SPEAKERS = ("user", "assistant")

@@ -34,15 +34,20 @@ class ChatTemplate:
             raise BrokenRow(f"the chat template refuses it: {first_line(error)}") from error
 
     @cached_property
-    def spelled(self) -> re.Pattern[str]:
-        """Special tokens, and the added tokens that mark turns: DeepSeek's are not declared special."""
+    def special(self) -> dict[int, str]:
+        """The tokens that no text may spell: special ones, and those that mark turns, which DeepSeek's are not."""
         frame = self.can.text(message("system", "C"), QUESTION, ANSWER) + self.can.text(QUESTION, ANSWER, QUESTION)
-        spellings = {self.tokenizer.eos_token}
-        for token in self.tokenizer.added_tokens_decoder.values():
-            is_marker = token.content in frame and re.fullmatch(r"[<\[].+[>\]]", token.content)
-            if token.content not in (OPEN, CLOSE) and (token.special or is_marker):
-                spellings.add(token.content)
-        return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
+        return {
+            id_: token.content
+            for id_, token in self.tokenizer.added_tokens_decoder.items()
+            if token.content not in (OPEN, CLOSE)
+            and (token.special or (token.content in frame and re.fullmatch(r"[<\[].+[>\]]", token.content)))
+        }
+
+    @cached_property
+    def spelled(self) -> re.Pattern[str]:
+        spellings = sorted({*self.special.values(), self.tokenizer.eos_token}, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)))
 
     def defuse(self, value: Any) -> Any:
         """Make special tokens that are spelled inside users' text plain text, so they cannot forge a turn."""

@@ -64,7 +64,7 @@ def _call(value: Any, name: str) -> dict[str, Any]:
     if not _is_call(value):
         raise BrokenRow(f"`{name}` has a tool call with no function name: {excerpt(value)}")
     function = value.get("function") or value
-    arguments = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
     call = {"type": "function", "function": {"name": function["name"], "arguments": _decoded(arguments)}}
     return call | ({"id": str(value["id"])} if value.get("id") else {})
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from launcher.errors import UserError
-from recipes.common.data.columns import peek
+from recipes.common.data.columns import columns_of, peek
 from recipes.common.data.rows import BrokenRow, NoSignal, Row, Skipped, SkippedRow, plain_name
 from recipes.common.data.sources import Source, unusual_encodings
 from recipes.common.text.messages import Chat
@@ -28,7 +28,7 @@ class SourceLayout:
 
 @dataclass(frozen=True)
 class FeedbackFacts:
-    rows_read: int
+    rows_read: int  # a row of an export counts once for each judgement in it
     skipped: list[SkippedRow]
     layouts: list[SourceLayout]
     attributes: list[str]
@@ -53,7 +53,7 @@ class RecordReader:
         self.subsets: dict[str, int] = {"": 0}
         self.columns: dict[str, None] = {}
         self.message_fields: set[str] = set()
-        self.rows_read = 0
+        self.rows_read = self.judgements = 0  # a row of an export may hold several
 
     def records(self) -> Iterator[tuple[int, Row, Record, str]]:
         """Each record with its source's number, its row and its subset."""
@@ -68,14 +68,10 @@ class RecordReader:
     def _of_source(
         self, source: int, early: list[Row], rows: Iterator[Row], export: Conversion | None
     ) -> Iterator[tuple[int, Row, Record, str]]:
-        """A row of an export counts once for each judgement in it."""
-        parts = ((row, part) for row in rows for part in (export.rows(row) if export and not row.problem else [row]))
         early = export.early if export else early
-        columns = dict.fromkeys(name for row in early for name in row.values)
-        layout, left = None, self.settings.max_rows - self.rows_read if self.settings.max_rows else None
-        unlabelled = False
-        for row, part in itertools.islice(parts, left):
-            self.rows_read += 1
+        columns = dict.fromkeys(columns_of(early))
+        layout, unlabelled = None, False
+        for row, part in self._parts(rows, export):
             try:
                 if not isinstance(part, Row):
                     raise part
@@ -100,6 +96,14 @@ class RecordReader:
             name = self.sources[source].name
             raise UserError(f"{name} holds no row that can be read. Check the file, or leave it out.")
 
+    def _parts(self, rows: Iterator[Row], export: Conversion | None) -> Iterator[tuple[Row, Row | Exception]]:
+        """Each row with each of its judgements, as a row of usual columns, or as the reason why it is none."""
+        for row in itertools.islice(rows, self.settings.max_rows - self.rows_read if self.settings.max_rows else None):
+            self.rows_read += 1
+            for part in export.rows(row) if export and not row.problem else [row]:
+                self.judgements += 1
+                yield row, part
+
     def _next_layout(
         self,
         before: Layout | None,
@@ -109,7 +113,7 @@ class RecordReader:
         row: Row,
         export: Conversion | None,
     ) -> Layout:
-        settings = export.settings(self.settings) if export else self.settings
+        settings = export.settings(self.settings, early) if export else self.settings
         layout = Layout(self.sources[source], columns, early, settings, self.attributes)
         if before and before.name != layout.name:
             raise UserError(
@@ -141,4 +145,4 @@ class RecordReader:
         names, encodings = [s.name for s in self.sources], unusual_encodings(self.sources, self.settings.encoding)
         skipped, layouts = sorted(self.skipped.rows), list(self.layouts.values())
         subsets, fields = list(self.subsets), sorted(self.message_fields)
-        return FeedbackFacts(self.rows_read, skipped, layouts, self.attributes, subsets, names, encodings, fields)
+        return FeedbackFacts(self.judgements, skipped, layouts, self.attributes, subsets, names, encodings, fields)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.common.data.columns import ColumnNames, cells_by_role, peek
+from recipes.common.data.columns import ColumnNames, cells_by_role, columns_of, peek
 from recipes.common.data.rows import BrokenRow, NoSignal, Row
 from recipes.common.data.sources import Source, is_table
 from recipes.common.settings import FileSettings
@@ -83,9 +83,8 @@ def read_requests(sources: Sequence[Source], settings: FileSettings, steps: bool
         early, rows = peek(source.rows(names.known, settings.encoding, MAX_ROW_CHARACTERS))
         names.check_paths(early)
         reader = _Reader(source, early, names, find_export(early, names))
-        seen = [*early, *itertools.chain(*reader.early.values())]
-        if len(sources) == 1 and (columns := [name for row in seen for name in row.values]):
-            names.check_renames_used(list(dict.fromkeys(columns)))
+        if len(sources) == 1 and early:
+            names.check_renames_used(columns_of(itertools.chain(early, *reader.early.values())))
         for row in rows:
             try:
                 yield Request(row, *_texts_of(reader.cells(row), steps))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recipes.common.data.columns import ColumnNames, column_of, dig, unused_columns
+from recipes.common.data.columns import ColumnNames, column_of, columns_of, dig, unused_columns
 from recipes.common.data.rows import FALSE, TRUE, BrokenRow, NoSignal, Row, plain_name
 from recipes.reward.data.exports.declared import EXPORTS
 from recipes.reward.data.exports.export import Export, Values
@@ -28,14 +28,13 @@ def find_export(early: Sequence[Row], names: ColumnNames) -> Conversion | None:
 class Conversion:
     def __init__(self, export: Export, names: ColumnNames, early: Sequence[Row]) -> None:
         self.export, self.names = export, names
-        self.columns = list(dict.fromkeys(name for row in early for name in row.values))
+        self.columns = columns_of(early)
         self.kept = [column for column in self.columns if plain_name(column) in ANY_LAYOUT]
         self.kept += [
             path for path in names.renames.values() if any(dig(row.values, path) is not None for row in early)
         ]
         self.questions: dict[str, None] = {}
         self.early = [part for row in early for part in self.rows(row) if isinstance(part, Row)]
-        self.early_questions = list(self.questions)
 
     def texts(self, row: Row) -> Row:
         own = {name: value for name, value in self.export.text_columns(row.values).items() if value is not None}
@@ -55,22 +54,22 @@ class Conversion:
                 self.questions |= dict.fromkeys(judgement)
                 yield replace(row, values=_replaced(texts, judgement))
 
-    def settings(self, given: FeedbackSettings) -> FeedbackSettings:
+    def settings(self, given: FeedbackSettings, early: list[Row]) -> FeedbackSettings:
         """A declaration gives its verdicts in words, so --data.verdicts is for the run's other files."""
         verdicts = given.verdicts if self.export.own_names else {}
-        return given.model_copy(update={"columns": self._label_column() | given.columns, "verdicts": verdicts})
+        return given.model_copy(update={"columns": self._label_column(early) | given.columns, "verdicts": verdicts})
 
     def lacks_label(self, row: Row, roles: dict[str, str]) -> bool:
         """Whether someone answered only questions that play no part."""
         return self.export.own_names and not self.questions.keys() & row.values.keys() & set(roles.values())
 
-    def _label_column(self) -> dict[str, str]:
+    def _label_column(self, early: list[Row]) -> dict[str, str]:
         """Role to question, where no question has a usual name and only one can be the label."""
-        columns = list(dict.fromkeys(name for row in self.early for name in row.values))
-        roles = self.names.match(columns)
-        if not self.export.own_names or any(question in roles.values() for question in self.early_questions):
+        roles = self.names.match(columns_of(early))
+        questions = [column for column in columns_of(early) if column in self.questions]
+        if not self.export.own_names or any(question in roles.values() for question in questions):
             return {}
-        answered = {q: [row.values[q] for row in self.early if q in row.values] for q in self.early_questions}
+        answered = {q: [row.values[q] for row in early if q in row.values] for q in questions}
         choices = [q for q, values in answered.items() if all(len(str(value)) <= LONGEST_CHOICE for value in values)]
         if len(choices) != 1:
             return {}

@@ -32,10 +32,10 @@ class Export:
         return self._guarded(lambda: self.texts(values) if callable(self.texts) else _cells(self.texts, values))
 
     def judgements(self, values: Values) -> list[Values | NoSignal]:
-        found = self._guarded(
-            lambda: [*self.labels(values)] if callable(self.labels) else [_cells(self.labels, values)]
-        )
-        return found or [NoSignal("not labelled")]
+        def read() -> list[Values | NoSignal]:
+            return [*self.labels(values)] if callable(self.labels) else [_cells(self.labels, values)]
+
+        return self._guarded(read) or [NoSignal("not labelled")]
 
     def _guarded[T](self, read: Callable[[], T]) -> T:
         """Declarations take the tool's shape for granted."""

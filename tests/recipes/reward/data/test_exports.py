@@ -200,6 +200,7 @@ def test_each_annotation_counts_and_cancelled_ones_are_counted(read):
         "best.responses.status": ["submitted", "draft", "discarded", "submitted"],
     }
     assert read([flat]) == ([PAIR] * 2, ["discarded", "draft"])
+    assert read([task(data)] * 250 + [task(data, left)])[0] == [PAIR]
     own = [task({"Frage": Q, "x": GOOD, "y": BAD}, left)]
     with pytest.raises(UserError, match="Frage, x, y, pick.*--data.columns"):
         read(own)
@@ -353,6 +354,8 @@ def test_a_column_spells_messages_only_if_all_of_it_does(read, tmp_path):
     assert sides(read(write_table(tmp_path / "b.csv", [spelled, [Q, GOOD, BAD]]))[0]) == [spelled[1:], [GOOD, BAD]]
     whole = {"prompt": Q, "chosen": json.dumps(LIKED.messages), "rejected": json.dumps(DISLIKED.messages)}
     assert read([whole])[0] == [PAIR]
+    mails = [[Q, '{"from": "Ann"}', '{"from": "Bo"}']]
+    assert sides(read(write_table(tmp_path / "c.csv", mails))[0]) == [mails[0][1:]]
     echo = {"prompt": Q, "chosen": f"{Q} {GOOD}", "rejected": f"{Q} {BAD}"}
     assert read([echo])[0] == [PAIR]
     plain = {"prompt": Q, "chosen": GOOD, "rejected": BAD}
