@@ -1,7 +1,6 @@
 """The causal-LM recipe's task for the loop."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch.nn.functional as F
@@ -14,16 +13,9 @@ from recipes.causal_lm.data.blocks import Blocks
 from recipes.causal_lm.loss import summed_cross_entropy
 from recipes.common.model.backbone import Backbone, Batch, DividedBatch
 from recipes.common.model.base_model import BaseModel
-from recipes.common.model.saved import RecipeRecord
+from recipes.common.model.saved import LanguageRecord as LanguageRecord
 from recipes.common.packing.tree_layout import to_device
 from recipes.common.text.encoder import Encoder
-
-
-@dataclass(frozen=True)
-class LanguageRecord(RecipeRecord):
-    RECIPE = "causal_lm"
-    overlap: int
-    chat: bool  # trained on conversations
 
 
 def most_tokens(base: BaseModel, length: int) -> int | None:

@@ -64,6 +64,23 @@ class RecipeRecord:
     RECIPE: ClassVar[str]
     max_length: int
 
+    @classmethod
+    def describes(cls, content: dict[str, Any]) -> bool:
+        return bool(content["recipe"] == cls.RECIPE)
+
+
+@dataclass(frozen=True)
+class LanguageRecord(RecipeRecord):
+    """Opens any run that trained a language model. Another recipe saves a subclass with its own RECIPE."""
+
+    RECIPE = "causal_lm"
+    overlap: int
+    chat: bool  # trained on conversations
+
+    @classmethod
+    def describes(cls, content: dict[str, Any]) -> bool:
+        return super().describes(content) or bool(content.get("backbone", {}).get("language_model"))
+
 
 def _copied[T](kind: type[T], source: object) -> T:
     return kind(*(getattr(source, field.name) for field in fields(kind)))  # type: ignore[arg-type]
@@ -114,7 +131,7 @@ class SavedModel[Details: RecipeRecord]:
         if (folder := model_folder(run)) is None:
             raise UserError(f"{run} holds no trained model. Name a finished run's folder, or finish it with --resume.")
         content = read_versioned(folder / DESCRIPTION, FORMAT_VERSION)
-        if content["recipe"] != kind.RECIPE:
+        if not kind.describes(content):
             raise UserError(f"{run} is a {content['recipe']} run. Use python -m recipes.{content['recipe']}.")
         try:
             return cls(
