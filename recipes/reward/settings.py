@@ -121,7 +121,6 @@ class ScoringSettings(SavedRunSettings):
 
 
 class MeasuringSettings(ScoringSettings):
-    file: Location = option(..., "file, folder, glob or hub data set")
     keep_leaked: bool = option(False, "count rows that were trained on, too")
     data: FeedbackSettings = FeedbackSettings()
 
@@ -129,6 +128,7 @@ class MeasuringSettings(ScoringSettings):
 class EvaluateSettings(MeasuringSettings):
     """Measure a model on labelled rows."""
 
+    file: Location = option(..., "file, folder, glob or hub data set")
     output: Folder | None = option(None, "write the figures to this JSON file, and a page beside it")
 
 
@@ -136,6 +136,7 @@ class CompareSettings(MeasuringSettings):
     """Test whether one model is more accurate than another, on the same rows."""
 
     other: Location = option(..., "the model that may be better: a run, or a classifier")
+    file: Location = option(..., "file, folder, glob or hub data set")
     output: Folder | None = option(None, "write the result to this JSON file")
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from launcher import console
@@ -151,7 +152,9 @@ def _finish_fit(run: Run, task: RewardTask[Any], linear: LinearHead, metrics: di
     for step, (layer, point) in enumerate(linear.path, 1):
         run.log(step, {"fit/layer": layer, "fit/l2": point.l2, "fit/cv_loss": point.loss})
     on_train = task.judge(task.data.train, "")
-    figures = {"train/loss": float(on_train.losses.mean()), "train/accuracy": on_train.accuracy()}
-    metrics = metrics | {name: value for name, value in figures.items() if value is not None}
+    weights, judged = task.data.train.weights, on_train.judged
+    metrics = metrics | {"train/loss": float(np.average(on_train.losses, weights=weights))}
+    if judged.any():
+        metrics["train/accuracy"] = float(np.average(on_train.right[judged], weights=weights[judged]))
     run.log(len(linear.path) + 1, metrics)
     return metrics | {"fit/layer": max(linear.readout.layers), "fit/l2": linear.l2}

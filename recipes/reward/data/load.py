@@ -32,11 +32,13 @@ class Data:
     sources: dict[str, list[Source]]
     trained: TrainedTexts  # by this run, and those that it continues
     leaked: int
+    weightless: int
     notes: list[str]
 
     def counts(self) -> dict[str, Any]:
         whole = self.files["train"]
-        counts = row_counts(whole) | {"rows_held_out": len(whole) - len(self.train), "rows_leaked": self.leaked}
+        counts = row_counts(whole) | {"rows_held_out": len(whole) - len(self.train) - self.weightless}
+        counts |= {"rows_leaked": self.leaked} | ({"rows_of_weight_0": self.weightless} if self.weightless else {})
         counts |= {"tokens_read": int(whole.arrays["full_length"].sum())}
         counts |= {"tokens_used": int(whole.arrays["length"][self.train.text_rows].sum())}
         return counts | {name: row_counts(examples) for name, examples in self.files.items() if name != "train"}
@@ -77,7 +79,10 @@ def load_data(
         console.say(f"Held out {len(validation):,} of the rows for validation: {note}.")
     if not train.weights.any():
         raise UserError("Every training row has a weight of 0. Check the weight column and --data.weights.")
-    trained, leaked, notes = (earlier or TrainedTexts()).including(train[train.weights > 0]), 0, []
+    if weightless := int((train.weights == 0).sum()):
+        console.say(f"Left out {weightless:,} training rows, whose weight is 0.")
+        train = train[train.weights > 0]
+    trained, leaked, notes = (earlier or TrainedTexts()).including(train), 0, []
     measured = {"validation": validation, "test": files.get("test", whole[:0])}
     for split, given in () if as_format_1 else measured.items():
         kept = rows_to_measure(known := trained.cover(given))
@@ -89,7 +94,7 @@ def load_data(
         console.say(f"{shared:,} validation rows have a prompt that is also trained on, which flatters the result.")
     if settings.train.patience and not len(validation):
         raise UserError("--train.patience needs validation rows. Give --data.validation a file or a fraction.")
-    return Data(files, train, measured["validation"], measured["test"], sources, trained, leaked, notes)
+    return Data(files, train, measured["validation"], measured["test"], sources, trained, leaked, weightless, notes)
 
 
 def weighted(examples: Examples, weights: Mapping[str, float]) -> Examples:

@@ -5,28 +5,19 @@ from math import e, log
 import numpy as np
 import pytest
 import torch
-from helpers import write_rows
-from tiny_models import build_tokenizer
 from torch import tensor
 
 from launcher.statistics import wilson_interval
-from recipes.common.data.sources import find_sources
-from recipes.common.text.encoder import Encoder
 from recipes.reward import losses
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.prepare import prepare
 from recipes.reward.evaluation import metrics
 from recipes.reward.evaluation.benchmarks import benchmark_scores
-from recipes.reward.settings import FeedbackSettings, LossSettings
+from recipes.reward.settings import LossSettings
 
 
 @pytest.fixture
-def judge(tmp_path):
+def judge(prepared):
     def run(rewards, *files, **loss):
-        names = [str(write_rows(tmp_path / f"{n}.jsonl", rows)) for n, rows in enumerate(files)]
-        examples = prepare(
-            find_sources(names), FeedbackSettings(), RowEncoder(Encoder(build_tokenizer()), 99, 500), tmp_path
-        )
+        examples = prepared(*files)
         objective = losses.Objective(torch.ones(1), torch.ones(1), LossSettings(**loss))
         return metrics.Judgement(examples, tensor(rewards).float()[:, None], objective)
 
@@ -101,3 +92,46 @@ def test_rewardbench_rules(judge):
         judge([2, 2, 0, 0, 1, 0, 0, 2, 1, 0, 0, 0], [four | {"subset": s} for s in ("Math", "Math", "Ties")])
     )
     assert second == {"rewardbench2/Math": 0.25, "rewardbench2/mean_without_ties": 0.25}
+
+
+def test_the_ties_rule_of_rewardbench_2(judge):
+    ref = {"prompt": "q", "chosen": ["a"], "rejected": ["c", "d"], "subset": "Ties"}
+    tied = ref | {"chosen": ["a", "b"]}
+    rows = [ref | {"id": "ref:0"}, tied | {"id": "tied:0"}, tied | {"id": "tied:1"}, ref | {"id": "ref:1"}]
+    rows.append(ref | {"subset": "Math"})
+    found = benchmark_scores(judge([3, 2, 0, 6, 4, 1, 0, 5, 4, 0, 0, 1, 1, 0, 1, 0, 0], rows))
+    ties = 0.3 * 1 + 0.3 * 0.5 + 0.2 * 1 + 0.2 * 0 + 0.01 * np.tanh([1 / 2 - 1, 0 / 1 - 1]).mean()
+    assert (found["rewardbench2/Ties"], found["rewardbench2/score"]) == pytest.approx((ties, (ties + 1) / 2))
+
+
+def test_the_rules_of_rm_bench_and_judgebench(judge):
+    styles = {"prompt": "q", "chosen": ["a", "b", "c"], "rejected": ["d", "e", "f"]}
+    rows = [styles | {"domain": domain} for domain in ("chat", "safety-refuse", "safety-response")]
+    found = benchmark_scores(judge([0, 1, 2, 0, 1, 2, *[1, 1, 1, 0, 0, 0] * 2], rows))
+    expected = {"chat": 1 / 3, "safety": 1, "easy": 1, "normal": 0.5, "hard": 0.5, "score": 2 / 3}
+    assert found == pytest.approx({f"rm-bench/{name}": value for name, value in expected.items()})
+    pair = {"pair_id": "x", "question": "q", "response_A": "a", "response_B": "b", "label": "B>A"}
+    rows = [pair | {"source": source} for source in ("mmlu-pro-law", "mmlu-pro-math", "livecodebench")]
+    found = benchmark_scores(judge([1, 0, 1, 1, 1, 0], rows))
+    assert found == pytest.approx({"judgebench/knowledge": 0.5, "judgebench/coding": 1, "judgebench/score": 2 / 3})
+
+
+def test_the_verdict_is_against_the_best_trivial_rule(judge):
+    shorter = [{"prompt": f"{n}", "chosen": "b", "rejected": "a long answer"} for n in range(40)]
+    thumbs = [{"prompt": f"{n}", "completion": "a", "label": n < 10} for n in range(40)]
+    judgement = judge([1, 0] * 30 + [0, 1] * 10, shorter)
+    assert (judgement.metrics()["baseline_accuracy"], judgement.metrics()["length_baseline"]) == (1, 0)
+    assert "does not beat always picking the shorter answer" in judgement.verdict()
+    assert (
+        "beats always giving the commonest label (100.0% against 75.0%)"
+        in judge([1] * 10 + [-1] * 30, thumbs).verdict()
+    )
+    mixed = judge([1, 0] * 40 + [1] * 40, shorter, thumbs).metrics()
+    assert [value for name, value in mixed.items() if name.startswith("file_accuracy/")] == [1, 0.25]
+
+
+def test_copies_of_a_prompt_do_not_narrow_the_interval(judge):
+    rows = [{"prompt": f"{n}", "chosen": "a", "rejected": "b"} for n in range(50)]
+    once, often = (judge(([1, 0] * 35 + [0, 1] * 15) * copies, rows * copies).metrics() for copies in (1, 5))
+    for bound in ("accuracy_low", "loss_high"):
+        assert often[bound] == pytest.approx(once[bound], abs=0.01)

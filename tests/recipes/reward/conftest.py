@@ -1,0 +1,23 @@
+import itertools
+
+import pytest
+from helpers import write_rows
+from tiny_models import build_tokenizer
+
+from recipes.common.data.sources import find_sources
+from recipes.common.text.encoder import Encoder
+from recipes.reward.data.encoding import RowEncoder
+from recipes.reward.data.prepare import prepare
+from recipes.reward.settings import FeedbackSettings
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    """prepared(rows, ...) gives the examples of one file for each list of rows."""
+    encoder, numbers = RowEncoder(Encoder(build_tokenizer()), 400, 500), itertools.count()
+
+    def examples(*files):
+        names = [str(write_rows(tmp_path / f"{next(numbers)}.jsonl", rows)) for rows in files]
+        return prepare(find_sources(names), FeedbackSettings(), encoder, tmp_path)
+
+    return examples
