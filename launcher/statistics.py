@@ -93,6 +93,5 @@ def read_row_scores(run: Path, metric: str) -> RowScores | None:
     )
     if not found:
         return None
-    return RowScores(
-        *(np.array(found[key], np.uint64) for key in ("rows", "clusters")), np.array(found["values"], float)
-    )
+    rows, clusters = (np.array(found[key], np.uint64) for key in ("rows", "clusters"))
+    return RowScores(rows, clusters, np.array(found["values"], float))

@@ -13,7 +13,7 @@ from torch import Tensor
 from launcher import console
 from launcher.run_folder import REPORT
 from launcher.settings.base import without_folders
-from launcher.statistics import write_row_scores
+from launcher.statistics import RowScores, write_row_scores
 from launcher.training.run import Run
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import save_backbone
@@ -58,7 +58,7 @@ def conclude(run: Run, outcome: Outcome, metrics: dict[str, float]) -> None:
     if not run.world.is_main:
         run.finish(metrics)
         return
-    scores = {}
+    scores: dict[str, RowScores] = {}
     for prefix, found in judgements.items():
         metrics, scores = metrics | trend.metrics(found, prefix), scores | found.row_scores(prefix)
     judgement = judgements.get("test/") or judgements.get("validation/")

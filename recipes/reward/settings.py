@@ -33,7 +33,7 @@ class RewardModelSettings(ModelSettings):
         None, "continue a run, an export or a published reward model"
     )
     head_init: Literal["zero", "fit"] | None = option(
-        None, "fit starts the loop from the fitted linear head (default for lora, unless epochs or steps are given)"
+        None, "fit starts the loop from a fitted linear head (default for lora, unless epochs or steps are given)"
     )
 
     @property
@@ -145,6 +145,7 @@ class AuditSettings(SavedRunSettings):
 
     output: Folder | None = option(None, ROW_FORMATS)
     count: int | None = option(None, "write only this many rows (default: all)", ge=1)
+    where: bool = option(False, "add each row's file and line, as a column `where`")
 
 
 class SelectSettings(ScoringSettings):

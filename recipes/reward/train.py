@@ -58,7 +58,9 @@ def train_reward_model(settings: RewardSettings, world: World) -> None:
     rows = RowEncoder(opening.encoder, limits[0], limits[2], limits[1])
     seen = TrainedTexts.of_run(earlier.folder) if earlier else TrainedTexts()
     data = load_data(settings, rows, seen, as_format_1=as_format_1)
-    start = find_start(settings, opening, rows, data.train.attributes, seen, world)
+    start = None
+    if earlier or not as_format_1:
+        start = find_start(settings, opening, rows, data.train.attributes, seen, world)
     readout = start.readout if start else readout_to_try(settings, base, rows, as_format_1)
     objective = Objective.for_data(data.train, settings.loss, world.device)
     setup = Setup(settings, replace(opening.spec, layers=max(readout.layers)), readout, data, objective, start)
@@ -85,7 +87,7 @@ def train_reward_model(settings: RewardSettings, world: World) -> None:
 
 
 def _resumes_format_1(settings: RewardSettings) -> bool:
-    """Such a run must go on with the rows and the layer that it began with."""
+    """Such a run must go on with the rows, the layer and the head that it began with."""
     folder = settings.output_dir
     if not (settings.resume and folder and any(folder.glob(f"{CHECKPOINTS}/step-*"))):
         return False
@@ -118,7 +120,8 @@ def _build_task(setup: Setup, run: Run) -> tuple[RewardTask[Any], LinearHead | N
         if done.seconds:
             run.side_metrics["speed/feature_tokens_per_second"] = done.tokens / done.seconds
             run.side_metrics["speed/feature_seconds"] = done.seconds
-        of_train, seen = partial(Features.of_file, store, examples=data.train), start and start.seen.cover(data.train)
+        of_train = partial(Features.of_file, store, examples=data.train)
+        seen = start.seen.cover(data.train) if start else None
         choice = HeadChoice(
             of_train, data.train, objective, world, settings.data.split_seed, settings.train.l2, weight, seen
         )
@@ -136,7 +139,8 @@ def _build_task(setup: Setup, run: Run) -> tuple[RewardTask[Any], LinearHead | N
     if fit and linear:
         fitted = FeatureTask(data, head_with(linear.weight_AH), objective, features)
         metrics = fitted.evaluate()
-        if world.from_main(lambda: start_metrics and start_metrics["validation/loss"] < metrics["validation/loss"]):
+        is_worse = bool(start_metrics) and not metrics["validation/loss"] <= start_metrics["validation/loss"]
+        if settings.train.keep_best and world.from_main(lambda: is_worse):
             console.say("Keeping the head that this run began with, whose validation loss is lower than the fit's.")
         else:
             task, start_metrics = fitted, metrics

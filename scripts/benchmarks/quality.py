@@ -1,4 +1,8 @@
-"""A finished default run's validation accuracy, beside scikit-learn and TRL's default settings on the same features."""
+"""What a finished linear run's cached features say about quality. Loads no backbone.
+
+peers: its accuracy beside scikit-learn and TRL's defaults. audit: how many flipped labels are found.
+select: accuracy from labels that `select` picks, against random ones.
+"""
 
 import argparse
 import tempfile
@@ -6,23 +10,73 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from datasets import Dataset
-from sklearn.linear_model import LogisticRegressionCV
-from sklearn.model_selection import GroupKFold
-from transformers import LlamaConfig, LlamaForSequenceClassification
-from trl import RewardConfig, RewardTrainer
+lazy from datasets import Dataset
+lazy from sklearn.linear_model import LogisticRegressionCV
+lazy from sklearn.model_selection import GroupKFold
+lazy from transformers import LlamaConfig, LlamaForSequenceClassification
+lazy from trl import RewardConfig, RewardTrainer
 
+from launcher import console
 from launcher.launch.plan import Plan
-from launcher.run_folder import read_summary
+from launcher.run_folder import SETTINGS, read_summary
 from launcher.runtime.world import join
-from launcher.settings.parse import parse
+from launcher.settings.parse import read_yaml
+from launcher.statistics import wilson_interval
 from recipes.common.model.saved import SavedModel
-from recipes.reward.data.encoding import RowEncoder
+from recipes.reward.commands.audit import suspicion
 from recipes.reward.data.load import load_data
-from recipes.reward.evaluation.metrics import wilson_interval
-from recipes.reward.linear.features import FeatureCache
-from recipes.reward.network import RewardRecord
+from recipes.reward.data.split import prompt_groups
+from recipes.reward.evaluation.metrics import Judgement
+from recipes.reward.linear.features import Features
+from recipes.reward.linear.picking import pick
+from recipes.reward.linear.selection import HeadChoice, LinearHead
+from recipes.reward.linear.store import FeatureStore
+from recipes.reward.losses import Objective
+from recipes.reward.network import RewardRecord, saved_rows
+from recipes.reward.readout import Readout
 from recipes.reward.settings import RewardSettings
+
+OBJECTIVE = Objective(torch.ones(1), torch.ones(1))
+FLIPPED_SHARE, LABEL_COUNTS = 0.05, (100, 200, 300, 400, 600, 800)
+
+
+class InMemory:
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = torch.from_numpy(values)
+
+    def __getitem__(self, reads: np.ndarray) -> torch.Tensor:
+        return self.values[reads]
+
+    def places(self, reads: np.ndarray) -> np.ndarray:
+        return reads
+
+
+class Trial:
+    def __init__(self, run: Path, cache_dir: Path | None) -> None:
+        settings = RewardSettings(**read_yaml(run / SETTINGS), **({"cache_dir": cache_dir} if cache_dir else {}))
+        saved = SavedModel.of(run, RewardRecord)
+        self.spec, self.world = saved.spec(saved.base(settings.cache_dir)), join(Plan(), settings)
+        self.rows, self.store = saved_rows(saved, self.spec), FeatureStore(self.spec, None, settings.cache_dir)
+        self.data, self.metrics = load_data(settings, self.rows), (read_summary(run) or {})["metrics"]
+        self.layer = self.metrics["fit/layer"]
+        console.silent = True
+
+    def features(self, layer: int) -> list[np.ndarray]:
+        """Of the training rows and the validation rows."""
+        channels, parts = Readout((layer,)).channels, (self.data.train, self.data.validation)
+        return [Features.of_file(self.store, channels, part)[part.read_rows].float().numpy() for part in parts]
+
+    def fit(self, train: np.ndarray, members: np.ndarray, seed: int = 0) -> LinearHead:
+        choice = HeadChoice(lambda _: InMemory(train), self.data.train[members], OBJECTIVE, self.world, seed)
+        return choice.choose(Readout((self.layer,)))
+
+    def out_of_fold(self, train: np.ndarray, members: np.ndarray, seed: int = 0) -> Judgement:
+        (outputs,) = self.fit(train, members, seed).held_out.values()
+        return Judgement(self.data.train[members], outputs, OBJECTIVE)
+
+
+def accuracy(validation: np.ndarray, weight: np.ndarray) -> float:
+    return float(((validation[::2] - validation[1::2]) @ weight > 0).mean())
 
 
 def show(name: str, accuracy: float, count: int) -> None:
@@ -58,28 +112,56 @@ def trl_defaults(train: np.ndarray, tokenizer: object) -> np.ndarray:
     return model.score.weight.detach()[0].numpy()
 
 
+def peers(trial: Trial, _: int) -> None:
+    count, (train, validation) = len(trial.data.validation), trial.features(trial.layer)
+    show(f"this run, layer {trial.layer}", trial.metrics["validation/accuracy"], count)
+    show("the longer answer", trial.metrics["validation/length_baseline"], count)
+    show("scikit-learn, same layer", accuracy(validation, scikit_learn(train, prompt_groups(trial.data.train))), count)
+    train, validation = trial.features(trial.spec.base.layers)
+    weight = trl_defaults(train, trial.rows.encoder.tokenizer)
+    show("TRL's defaults, frozen backbone", accuracy(validation, weight), count)
+
+
+def audit(trial: Trial, seeds: int) -> None:
+    train, everything = trial.features(trial.layer)[0], np.arange(len(trial.data.train))
+    right = everything[trial.out_of_fold(train, everything).right == 1]
+    for name, members in (("all rows", everything), ("rows that the model gets right", right)):
+        count, found = round(FLIPPED_SHARE * len(members)), []
+        for seed in range(seeds):
+            flipped, changed = np.random.default_rng(seed).choice(members, count, replace=False), train.copy()
+            changed[2 * flipped], changed[2 * flipped + 1] = train[2 * flipped + 1], train[2 * flipped]
+            order = members[np.argsort(-suspicion(trial.out_of_fold(changed, members, seed)))]
+            found.append([np.isin(flipped, order[: count * times]).mean() for times in (1, 2)])
+        top, wider = np.mean(found, axis=0)
+        print(f"{name} ({len(members):,}, {count} flipped): {top:.0%} in the top 5%, {wider:.0%} in the top 10%")
+
+
+def select(trial: Trial, seeds: int) -> None:
+    train, validation = trial.features(trial.layer)
+    differences, prompts = torch.from_numpy(train[::2] - train[1::2]), prompt_groups(trial.data.train)
+    results = np.zeros((2, seeds, len(LABEL_COUNTS)))
+    for picked, seed in np.ndindex(2, seeds):
+        order = np.random.default_rng(seed).permutation(len(differences))
+        for stage, count in enumerate(LABEL_COUNTS):
+            head = trial.fit(train, order[:count], seed)
+            assert head.weight_AH is not None and head.doubts_KH is not None
+            results[picked, seed, stage] = accuracy(validation, head.weight_AH[0].numpy())
+            if picked and count < LABEL_COUNTS[-1]:
+                pool, wanted = order[count:].copy(), LABEL_COUNTS[stage + 1] - count
+                gaps, doubts = differences[pool] @ head.weight_AH[0], differences[pool] @ head.doubts_KH.T
+                picks = pick(gaps, doubts, prompts[pool], wanted)
+                order[count:] = np.concatenate([pool[picks], np.delete(pool, picks)])
+    for count, (random, chosen) in zip(LABEL_COUNTS, results.transpose(2, 0, 1), strict=True):
+        error = (chosen - random).std(ddof=1) / seeds**0.5
+        print(f"{count} labels: random {random.mean():.1%}, select {chosen.mean():.1%} (standard error {error:.1%})")
+
+
 if __name__ == "__main__":
+    measures = {"peers": peers, "audit": audit, "select": select}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a linear run on pairs, with a validation file and its features cached")
-    run = parser.parse_args().run
-    settings, saved = (
-        parse(RewardSettings, ["--settings", str(run / "settings.yaml")], ""),
-        SavedModel.of(run, RewardRecord),
-    )
-    spec, encoder = saved.spec(saved.base(settings.cache_dir)), saved.encoder()
-    data = load_data(settings, RowEncoder(encoder, saved.details.max_length, spec.base.config.vocab_size))
-    world, count, metrics = join(Plan(), settings), len(data.validation), (read_summary(run) or {})["metrics"]
-
-    def features(layer: int) -> list[np.ndarray]:
-        caches = (FeatureCache(examples, spec, settings.cache_dir, world) for examples in data.files.values())
-        return [cache.read(layer).float().numpy() for cache in caches]
-
-    def accuracy(validation: np.ndarray, weight: np.ndarray) -> float:
-        return float(((validation[::2] - validation[1::2]) @ weight > 0).mean())
-
-    show(f"this run, layer {spec.layers}", metrics["validation/accuracy"], count)
-    show("the longer answer", metrics["validation/length_baseline"], count)
-    train, validation = features(metrics["fit/layer"])
-    show("scikit-learn, same layer", accuracy(validation, scikit_learn(train, data.train.column("opening"))), count)
-    train, validation = features(spec.base.layers)
-    show("TRL's defaults, frozen backbone", accuracy(validation, trl_defaults(train, encoder.tokenizer)), count)
+    parser.add_argument("measure", nargs="?", choices=measures, default="peers")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--cache_dir", type=Path)
+    arguments = parser.parse_args()
+    measures[arguments.measure](Trial(arguments.run, arguments.cache_dir), arguments.seeds)

@@ -47,7 +47,7 @@ def audit(settings: AuditSettings, world: World) -> None:
         if not world.is_main:
             return
         suspicions = suspicion(judgement)
-        rows = _ranked_rows(judgement.examples, suspicions, sources, trained)[: settings.count]
+        rows = _ranked_rows(judgement.examples, suspicions, sources, trained, settings.where)[: settings.count]
         check_writable(settings.output, rows)
         with writer() as write:
             for row in rows:
@@ -92,7 +92,7 @@ def suspicion(judgement: Judgement) -> np.ndarray:
 
 
 def _ranked_rows(
-    examples: Examples, suspicions: np.ndarray, sources: list[Source], trained: RewardSettings
+    examples: Examples, suspicions: np.ndarray, sources: list[Source], trained: RewardSettings, where: bool
 ) -> list[dict[str, Any]]:
     """A row that gives several examples is as suspect as the worst of them."""
     by_record = dict(zip(examples.column("record").tolist(), suspicions.tolist(), strict=True))
@@ -102,6 +102,6 @@ def _ranked_rows(
         if number in by_record:
             found[reader.rows_read] = max(by_record[number], found.get(reader.rows_read, (0.0, row))[0]), row
     return [
-        with_columns(row.values, {"suspicion": value, "where": row.where})
+        with_columns(row.values, {"suspicion": value} | ({"where": row.where} if where else {}))
         for value, row in sorted(found.values(), key=lambda entry: -entry[0])
     ]

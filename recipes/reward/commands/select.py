@@ -50,10 +50,8 @@ class Pool:
 
     def prompt_groups(self) -> np.ndarray:
         openings = np.array([prompt.openings for prompt in self.prompts], np.uint64)
-        groups, chats = np.arange(len(openings), dtype=np.uint64), openings[:, 0] != 0
-        if chats.any():
-            groups[chats] = group_prompts(openings[chats], np.array([p.signature for p in self.prompts])[chats])
-        return groups
+        groups = group_prompts(openings, np.array([prompt.signature for prompt in self.prompts]))
+        return np.where(groups == 0, np.arange(len(groups), dtype=np.uint64), groups)
 
 
 def select(settings: SelectSettings, world: World) -> None:

@@ -16,6 +16,7 @@ from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.prepare import prepare
 from recipes.reward.data.split import hold_out
+from recipes.reward.overlap.groups import group_prompts
 from recipes.reward.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.reward.settings import RewardSettings
 
@@ -87,9 +88,9 @@ def load_data(
     for split, given in () if as_format_1 else measured.items():
         kept = rows_to_measure(known := trained.cover(given))
         measured[split], leaked = given[kept], leaked + int(known.sum())
-        if note := leak_note(f"{split} rows", known, kept):
-            notes.append(note)
-            console.say(note)
+        if leak := leak_note(f"{split} rows", known, kept):
+            notes.append(leak)
+            console.say(leak)
     if "validation" in files and (shared := shared_prompts(train, measured["validation"])):
         console.say(f"{shared:,} validation rows have a prompt that is also trained on, which flatters the result.")
     if settings.train.patience and not len(validation):
@@ -112,5 +113,9 @@ def weighted(examples: Examples, weights: Mapping[str, float]) -> Examples:
 
 
 def shared_prompts(train: Examples, validation: Examples) -> int:
-    prompts = validation.table("openings")[:, 1]
-    return int((np.isin(prompts, train.table("openings")[:, 1]) & (prompts != 0)).sum())
+    """Validation rows whose prompt, or a near-copy of it, is among the training rows."""
+    if not len(validation):
+        return 0
+    openings, signatures = (np.concatenate([train.table(n), validation.table(n)]) for n in ("openings", "signature"))
+    trained, held = np.split(group_prompts(openings, signatures), [len(train)])
+    return int((np.isin(held, trained) & (held != 0)).sum())

@@ -14,10 +14,8 @@ def prompt_groups(examples: Examples, *, exact: bool = False) -> np.ndarray:
     An example without turns goes by its leading tokens.
     """
     openings = examples.table("openings")
-    groups = openings[:, 0].copy()
-    turnless, chats = np.flatnonzero(groups == 0), np.flatnonzero(groups)
-    if len(chats) and not exact:
-        groups[chats] = group_prompts(openings[chats], examples[chats].table("signature"))
+    groups = openings[:, 0].copy() if exact else group_prompts(openings, examples.table("signature"))
+    turnless = np.flatnonzero(groups == 0)
     if len(turnless):
         texts = examples[turnless].first_texts()
         boilerplate = min(common_length(texts[0], text) for text in texts)

@@ -63,7 +63,7 @@ class Judgement:
 
     def among(self, chosen: np.ndarray) -> Judgement:
         """`chosen` is a mask over the examples."""
-        reads = np.repeat(chosen, self.examples.read_counts)
+        reads = torch.from_numpy(np.repeat(chosen, self.examples.read_counts))
         return Judgement(self.examples[chosen], self.outputs_RA[reads], self.objective)
 
     @cached_property

@@ -93,9 +93,9 @@ class HeadChoice:
         weight_AH, held_out = problem.head(point.l2), {}
         if point.shifts_MAH is not None:
             seen_ME = np.arange(len(point.shifts_MAH))[:, None] != folds_E
-            curve = curve and (folds_E >= 0).sum() >= LEAST_ROWS_FOR_CURVE
+            curve = curve and int((folds_E >= 0).sum()) >= LEAST_ROWS_FOR_CURVE
             places_E = shuffled_places(self.examples, self.seed + 2) * (folds_E >= 0) if curve else np.zeros(0)
-            for share in CURVE_SHARES * bool(curve):
+            for share in CURVE_SHARES if curve else ():
                 included_ME = seen_ME & (places_E < share)
                 shifts_MAH = problem.solve(torch.from_numpy(included_ME), point.l2, tolerance=1e-6)
                 held_out[round(included_ME.sum(1).mean())] = problem.held_out(shifts_MAH, folds_E)

@@ -77,7 +77,8 @@ class FeatureStore:
     def locate(self, channel: Channel, keys: np.ndarray, *, verify: bool = False) -> Located:
         """With `verify`, the files that hold any of the keys are read whole, and deleted if they are damaged."""
         wanted, inverse = np.unique(keys, return_inverse=True)
-        paths, files, rows = [], np.full(len(wanted), -1, np.int32), np.zeros(len(wanted), np.int32)
+        paths: list[Path] = []
+        files, rows = np.full(len(wanted), -1, np.int32), np.zeros(len(wanted), np.int32)
         for path in sorted(self.folder.glob(f"{channel.name}-*.safetensors")):
             try:
                 with safe_open(path, "np") as file:

@@ -10,10 +10,13 @@ LEAST_CONTINUATIONS = 3  # an opening that goes on in fewer ways is one conversa
 
 
 def group_prompts(openings_ND: np.ndarray, signatures_NS: np.ndarray) -> np.ndarray:
-    """A hash per prompt, which its group shares. What would make a group too large to hold out is told apart."""
+    """A hash per prompt, which its group shares, and 0 for a text without turns.
+
+    What would make a group too large to hold out is told apart.
+    """
     limit = max(min(LARGEST_GROUP_SHARE * len(openings_ND), LARGEST_GROUP), 8)
     groups = _by_opening(openings_ND, limit)
-    unsettled = np.arange(len(groups))
+    unsettled = np.flatnonzero(groups)
     for similarity in SIMILARITIES:
         if len(unsettled) > 1:
             merged = _with_near_copies(groups[unsettled], signatures_NS[unsettled], similarity)

@@ -108,8 +108,7 @@ def test_the_report_says_what_it_is_about_and_whether_labels_would_help(run):
 
 
 def test_audit_puts_flipped_labels_first(run, written):
-    found = written("audit", run)
-    print("AUDIT", sum(row["id"] % 20 == 0 for row in found[:10]))
+    found = written("audit", run, "--where")
     assert sum(row["id"] % 20 == 0 for row in found[:10]) >= 8
     assert sorted(row["id"] for row in found) == list(range(200))
     assert [row["suspicion"] for row in found] == sorted((row["suspicion"] for row in found), reverse=True)

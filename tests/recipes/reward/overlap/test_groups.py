@@ -50,5 +50,4 @@ def test_intervals_cover_the_truth_95_times_in_100(prompts, most_rows, truth):
         (low, high), test = share_interval(second, clusters), paired_test(first, second, clusters)
         shares.append(low <= truth <= high)
         differences.append(test.low <= 0.05 <= test.high)
-    print("COVER", np.mean(shares), np.mean(differences))
     assert 0.93 <= np.mean(shares) <= 0.97 and 0.93 <= np.mean(differences) <= 0.97
