@@ -77,6 +77,7 @@ class Targets:
     """Some examples' labels, as indices into their reads."""
 
     count: int
+    weights: Tensor  # per example, for training
     read_example: Tensor
     relative: Tensor  # per example: only differences between its rewards matter
     comparisons: Comparisons
@@ -108,6 +109,7 @@ class Targets:
         stages = [(*stage[:-1], stage[-1] + [-1] * (widest - len(stage[-1]))) for stage in stages]
         return cls(
             len(examples),
+            to_device(examples.weights.astype(np.float32), device),
             to_device(np.repeat(np.arange(len(examples)), counts), device),
             to_device(examples.relative, device),
             Comparisons(*_columns(comparisons, "lfllff?", device)),

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from recipes.common.model.memory import Workload
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.load import Data
 from recipes.reward.evaluation.metrics import Judgement
+from recipes.reward.linear.chunks import HOST_BYTES
+from recipes.reward.linear.features import Features
 from recipes.reward.losses import Objective, Targets, credits
 
 
@@ -58,6 +60,7 @@ class RewardTask[Inputs](Task):
     def __init__(self, data: Data, head: Head, objective: Objective) -> None:
         self.data, self.head, self.objective, self.device = data, head, objective, head.weight.device
         self.model: nn.ModuleDict = nn.ModuleDict({"head": head})
+        self.counts = data.train.weights
         self.latest: Judgement | None = None
 
     @abstractmethod
@@ -76,8 +79,11 @@ class RewardTask[Inputs](Task):
     def loss(self, batch: tuple[Inputs, Targets]) -> Sums:
         outputs, targets = self.outputs(batch[0]), batch[1]
         right, judged = credits(self.objective.rewards(outputs.detach()), targets)
-        loss = self.objective.losses(outputs, targets).sum()
-        return {"loss": (loss, targets.count), "accuracy": (right.sum(), judged.sum())}
+        losses, weights = self.objective.losses(outputs, targets), targets.weights
+        return {
+            "loss": ((losses * weights).sum(), weights.sum()),
+            "accuracy": ((right * weights).sum(), (judged * weights).sum()),
+        }
 
     def evaluate(self) -> dict[str, float]:
         if not len(self.data.validation):
@@ -89,20 +95,28 @@ class RewardTask[Inputs](Task):
 class FeatureTask(RewardTask[Tensor]):
     unit = "rows"
 
-    def __init__(self, data: Data, head: Head, objective: Objective, features: dict[str, Tensor]) -> None:
+    def __init__(self, data: Data, head: Head, objective: Objective, features: dict[str, Features]) -> None:
         """`features` holds each set of arrays' cached hidden states, by its key."""
         super().__init__(data, head, objective)
         self.features, self.costs = features, np.ones(len(data.train), np.int64)
 
+    @cached_property
+    def _training_features(self) -> Features | Tensor:
+        """In memory, unless they are many."""
+        arrays = self.data.train.arrays
+        features, reads = self.features[arrays.key], np.arange(len(arrays["reads"]))
+        return features[reads] if features[reads[:1]].nbytes * len(reads) <= HOST_BYTES // 4 else features
+
     def inputs(self, examples: Examples) -> Tensor:
-        return self.features[examples.arrays.key][examples.read_rows].to(self.device)
+        return self._training_features[examples.read_rows].to(self.device)
 
     def outputs(self, inputs: Tensor) -> Tensor:
         return self.head(inputs)
 
     @torch.no_grad()
     def judge(self, examples: Examples, title: str) -> Judgement:
-        return Judgement(examples, self.head(self.inputs(examples)).cpu(), self.objective)
+        outputs = self.features[examples.arrays.key].times(examples.read_rows, self.head.matrix())
+        return Judgement(examples, outputs, self.objective)
 
 
 def workload(examples: Examples, pad_to: int | None) -> Workload:

@@ -59,7 +59,7 @@ class LinearFit:
         examples, sums = self.chunks.examples, torch.zeros(4, self.chunks.width, dtype=torch.float64)
         origin_H = self.chunks.features[examples[:1].read_rows[:1]][0].double() * (not examples.relative.any())
         for chunk, x_RH in self.chunks:
-            weights_R = self.weights_E[chunk.members].to(self.device)[chunk.targets.read_example]
+            weights_R = chunk.targets.weights[chunk.targets.read_example]
             seen_RH = _within_examples(x_RH, chunk.targets).sub_(origin_H.to(x_RH))  # fp32 would lose a small spread
             parts = weights_R @ x_RH, weights_R @ x_RH.abs(), weights_R @ seen_RH, weights_R @ seen_RH.square_()
             sums += torch.stack(parts).cpu()
@@ -85,7 +85,7 @@ class LinearFit:
             sums.addmm_(rows.T, rows)
 
         for chunk, x_RH in self.chunks:
-            targets, weights_E = chunk.targets, self.weights_E[chunk.members].to(self.device)
+            targets, weights_E = chunk.targets, chunk.targets.weights
             relative_R = targets.relative[targets.read_example].float()
             bound_R = 0.5 * gain * relative_R
             bound_R[targets.thumbs.read] = 0.25 * gain * targets.thumbs.weight
