@@ -73,8 +73,10 @@ def paired_test(first: np.ndarray, second: np.ndarray, clusters: np.ndarray) -> 
         p_value = 2 * special.bdtr(min((sums > 0).sum(), (sums < 0).sum()), len(sums), 0.5)
     else:
         p_value = 2 * special.stdtr(max(freedom, 1), -abs(mean) / error) if error else 0.0
-    radius = t_975(freedom) * error
-    return Paired(mean, mean - radius, mean + radius, min(float(p_value), 1.0))
+    low, high = mean - t_975(freedom) * error, mean + t_975(freedom) * error
+    if p_value >= 0.05:  # with few changes, the exact test is stricter than the interval
+        low, high = min(low, 0.0), max(high, 0.0)
+    return Paired(mean, low, high, min(float(p_value), 1.0))
 
 
 def write_row_scores(run: Path, scores: Mapping[str, RowScores]) -> None:

@@ -30,7 +30,7 @@ from recipes.reward.overlap.leaks import TrainedTexts
 from recipes.reward.readout import Readout
 from recipes.reward.settings import RewardSettings
 from recipes.reward.start import Start, find_start, readout_to_try, with_stock_start_as_base
-from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask
+from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask, workload
 
 DEFAULT_MAX_LENGTH = 4096
 
@@ -100,7 +100,7 @@ def _dry_run(setup: Setup, world: World, rows: RowEncoder) -> None:
         data.files["train"], shared_prompts(data.train, data.files.get("validation", data.validation)), rows.encoder
     )
     show_settings(settings, world)
-    memory.show_estimate(spec, world.plan, settings.train, int(data.train.column("cost").max()))
+    memory.estimate(spec, world.plan, settings, workload(data.train, spec.pad_to))
     if spec.tuning == "frozen":
         reads = sum(len(whole.arrays["reads"]) for whole in data.files.values())
         size = reads * len(with_shallower(setup.readout, spec.base).channels) * spec.base.width * spec.dtype.itemsize

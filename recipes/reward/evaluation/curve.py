@@ -8,6 +8,8 @@ from recipes.reward.data.examples import Examples
 from recipes.reward.evaluation.metrics import Judgement
 from recipes.reward.losses import Objective
 
+LEAST_GAIN = 0.002  # in loss
+
 
 def learning_curve(
     held_out: dict[int, Tensor], examples: Examples, objective: Objective
@@ -32,5 +34,6 @@ def learning_curve(
     )
     if "accuracy" in now:
         change += f", and accuracy from {before['accuracy']:.1%} to {now['accuracy']:.1%}"
-    helps = paired_test(losses[-2], losses[-1], judgement.clusters).high < 0
+    test = paired_test(losses[-2], losses[-1], judgement.clusters)
+    helps = test.high < 0 and test.difference < -LEAST_GAIN
     return points, f"{'More labels should help' if helps else 'More labels show no clear gain'}: {change}."

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from launcher import console
 from recipes.reward.data.examples import Examples
+from recipes.reward.data.records import Kind
 from recipes.reward.data.split import folds, shuffled_places
 from recipes.reward.linear.chunks import Chunks, FeatureSource, Ranks
 from recipes.reward.linear.fit import FOLDS, LinearFit, PathPoint
@@ -101,6 +102,8 @@ class HeadChoice:
                 held_out[round(included_ME.sum(1).mean())] = problem.held_out(shifts_MAH, folds_E)
             held_out[round(seen_ME.sum(1).mean())] = problem.held_out(point.shifts_MAH, folds_E)
         doubts_KH = problem.doubts(point.l2, DOUBTS)
+        if point.loss > 0 and (self.examples.column("kind") == Kind.RATING).all():
+            doubts_KH *= (2 * point.loss) ** 0.5  # the squared error takes ratings to be noisier than they may be
         return LinearHead(readout, problem.scale_H.float(), weight_AH, point.l2, doubts_KH, held_out)
 
 

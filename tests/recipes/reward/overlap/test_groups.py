@@ -51,3 +51,9 @@ def test_intervals_cover_the_truth_95_times_in_100(prompts, most_rows, truth):
         shares.append(low <= truth <= high)
         differences.append(test.low <= 0.05 <= test.high)
     assert 0.93 <= np.mean(shares) <= 0.97 and 0.93 <= np.mean(differences) <= 0.97
+
+
+def test_an_interval_excludes_zero_only_if_the_test_does():
+    for fixed in range(1, 9):
+        test = paired_test(np.zeros(20), np.arange(20) < fixed, np.arange(20))
+        assert (test.low > 0) == (test.p_value < 0.05) == (fixed > 5)
