@@ -22,7 +22,7 @@ from recipes.reward.evaluation.benchmark_rows import benchmark_place
 from recipes.reward.overlap.hashes import content_hash, prompt_hashes, token_hash
 from recipes.reward.readout import Header, answer_header, answer_lengths
 
-CACHE_VERSION = 5  # raise it when the same files would give other arrays
+CACHE_VERSION = 6  # raise it when the same files would give other arrays
 ROWS_PER_CHUNK = 256
 
 

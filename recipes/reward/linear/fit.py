@@ -45,7 +45,7 @@ def _within_examples(features_RH: Tensor, targets: Targets) -> Tensor:
 
 class LinearFit:
     def __init__(self, chunks: Chunks, objective: Objective, towards_AH: Tensor | None = None) -> None:
-        self.chunks, self.objective, self.device = chunks, objective, chunks.ranks.device
+        self.chunks, self.objective, self.device = chunks, objective, chunks.world.device
         self.weights_E = torch.from_numpy(chunks.examples.weights).float()
         self.total_weight = float(self.weights_E.double().sum())
         self.only_relative = bool(chunks.examples.relative.all())
@@ -95,8 +95,8 @@ class LinearFit:
             if centering := objective.settings.centering:
                 bound_E = 8 * centering * gain * targets.relative * weights_E
                 add(targets.example_means(x_RH.T).T.contiguous(), torch.ones_like(bound_E), bound_E)
-        whole, mean = self.chunks.ranks.sum_(sums).cpu(), self.mean_H * self.scale_H
-        if self.chunks.ranks.rank:
+        whole, mean = self.chunks.world.sum_(sums).cpu(), self.mean_H * self.scale_H
+        if self.chunks.world.rank:
             return torch.empty(0)
         matrix, cross = whole[:-1, :-1].double(), whole[:-1, -1].double()
         matrix.diagonal().add_(1e-6 * matrix.trace())  # covers the rounding
@@ -139,11 +139,11 @@ class LinearFit:
 
     def solve(self, included_ME: Tensor, l2: float, start_MAH: Tensor | None = None, tolerance: float = 1e-7) -> Tensor:
         """Shifts for M heads, each fitted to its own examples. The first rank leads, so that all stop together."""
-        ranks, weights_ME, _ = self.chunks.ranks, included_ME * self.weights_E, self._bound_HH
-        if ranks.rank:
-            while (asked := ranks.from_main(lambda: None)) is not None:
+        world, weights_ME, _ = self.chunks.world, included_ME * self.weights_E, self._bound_HH
+        if world.rank:
+            while (asked := world.from_main(lambda: None)) is not None:
                 self._evaluate(asked, weights_ME, l2)
-            return ranks.from_main(lambda: torch.empty(0))
+            return world.from_main(lambda: torch.empty(0))
         factor = self._cholesky(l2)
 
         def precondition(vectors_MAH: Tensor) -> Tensor:
@@ -151,13 +151,13 @@ class LinearFit:
             return torch.linalg.solve_triangular(factor.T, half, upper=True).T.reshape(vectors_MAH.shape)
 
         def evaluate(shifts_MAH: Tensor) -> tuple[Tensor, Tensor]:
-            return self._evaluate(ranks.from_main(lambda: shifts_MAH), weights_ME, l2)
+            return self._evaluate(world.from_main(lambda: shifts_MAH), weights_ME, l2)
 
         if start_MAH is None:
             start_MAH = self.units_AH.new_zeros(len(included_ME), *self.units_AH.shape)
         shifts_MAH = minimize(evaluate, precondition, start_MAH, tolerance)
-        ranks.from_main(lambda: None)
-        return ranks.from_main(lambda: shifts_MAH)
+        world.from_main(lambda: None)
+        return world.from_main(lambda: shifts_MAH)
 
     def held_out(self, shifts_MAH: Tensor, folds_E: np.ndarray) -> Tensor:
         """[reads, attributes], each from the head that did not see its fold. Zeros for fold -1, which all saw."""
@@ -208,4 +208,4 @@ class LinearFit:
             unit = float((self.objective.weights_A * self.objective.spreads_A).norm())
             return (drawn * self.scale_H * unit / (count * self.total_weight) ** 0.5).float().contiguous()
 
-        return self.chunks.ranks.from_main(draw)
+        return self.chunks.world.from_main(draw)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from launcher import console
+from launcher.runtime.world import World
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.records import Kind
 from recipes.reward.data.split import folds, shuffled_places
-from recipes.reward.linear.chunks import Chunks, FeatureSource, Ranks
+from recipes.reward.linear.chunks import Chunks, FeatureSource
 from recipes.reward.linear.fit import FOLDS, LinearFit, PathPoint
 from recipes.reward.losses import Objective
 from recipes.reward.readout import Channel, Readout
@@ -38,7 +39,7 @@ class HeadChoice:
     features: Callable[[Sequence[Channel]], FeatureSource]
     examples: Examples
     objective: Objective
-    ranks: Ranks
+    world: World
     seed: int = 0
     l2: float | None = None
     towards_AH: Tensor | None = None  # an earlier head, for the whole readout
@@ -82,7 +83,7 @@ class HeadChoice:
         return found
 
     def _problem(self, readout: Readout, layer: int) -> LinearFit:
-        chunks = Chunks(self.features(replace(readout, layers=(layer,)).channels), self.examples, self.ranks)
+        chunks = Chunks(self.features(replace(readout, layers=(layer,)).channels), self.examples, self.world)
         if self.towards_AH is None:
             return LinearFit(chunks, self.objective)
         count = len(readout.layers)

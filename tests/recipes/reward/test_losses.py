@@ -110,7 +110,7 @@ def test_the_rules_of_rm_bench_and_judgebench(judge):
     found = benchmark_scores(judge([0, 1, 2, 0, 1, 2, *[1, 1, 1, 0, 0, 0] * 2], rows))
     expected = {"chat": 1 / 3, "safety": 1, "easy": 1, "normal": 0.5, "hard": 0.5, "score": 2 / 3}
     assert found == pytest.approx({f"rm-bench/{name}": value for name, value in expected.items()})
-    pair = {"pair_id": "x", "question": "q", "response_A": "a", "response_B": "b", "label": "B"}
+    pair = {"pair_id": "x", "question": "q", "response_A": "a", "response_B": "b", "label": "B>A"}
     rows = [pair | {"source": source} for source in ("mmlu-pro-law", "mmlu-pro-math", "livecodebench")]
     found = benchmark_scores(judge([1, 0, 1, 1, 1, 0], rows))
     assert found == pytest.approx({"judgebench/knowledge": 0.5, "judgebench/coding": 1, "judgebench/score": 2 / 3})
