@@ -61,7 +61,10 @@ class AnswerFinder:
     def _tokenized(self, text: Text, opening: str) -> Branch:
         ids, ends = self.encoder.token_ends(text.text)
         is_target, size = np.zeros(len(ids), bool), 0
-        for low, high in np.searchsorted(ends, text.answers, "right").tolist():
+        for start, stop in text.answers:
+            low, high = np.searchsorted(ends, [start, stop], "right").tolist()
+            if low < high and ids[low] in self.encoder.special and text.text[start : ends[low]].isspace():
+                low += 1  # the header's last token has swallowed the space that the answer begins with
             is_target[max(low, 1) : high] = True
             size += len(text.text[ends[low - 1] if low else 0 : ends[max(high - 2, 0)]].replace(SEAM, "").encode())
         before_question = int(np.searchsorted(ends, len(common_prefix(opening, text.text)), "right"))

@@ -63,6 +63,8 @@ def _rows_under_header(lines: Iterable[Cells], name: str, known: Known, limit: i
 
 def _quotes_are_text(file: IO[str], header: str, limit: int) -> bool:
     """Many tools write tabs with no quoting at all. The whole file is looked at, since one late cell may tell."""
+    if QUOTED.match(header):
+        return False
     start, tabs = file.tell(), header.count("\t")
     lines = (line.removesuffix("\n") for line in iter(lambda: file.readline(limit), ""))
     ragged = stray = needed = 0
@@ -72,7 +74,7 @@ def _quotes_are_text(file: IO[str], header: str, limit: int) -> bool:
         elif '"' in line:
             for cell in (cell for cell in line.split("\t") if cell.startswith('"')):
                 if QUOTED.fullmatch(cell):
-                    needed += line == header or bool(NEEDS_QUOTES.search(cell[1:-1]))
+                    needed += bool(NEEDS_QUOTES.search(cell[1:-1]))
                 else:
                     stray += 1
     file.seek(start)

@@ -13,6 +13,7 @@ from helpers import CAUSAL, here, train, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import build_model, build_tokenizer
+from tokenizers import AddedToken
 
 from recipes.causal_lm.data.answers import AnswerFinder
 from recipes.causal_lm.data.corpus import prepare_corpus
@@ -194,6 +195,15 @@ def test_a_template_that_keeps_its_turns_is_rendered_in_linear_time(monkeypatch)
     (branch,) = AnswerFinder(encoder).branches(Chat([t for n in range(200) for t in (user("Q"), assistant(f"A{n}"))]))
     assert encoder.decode(branch.ids[branch.is_target]) == "".join(f"A{n}<|eot|>" for n in range(200))
     assert sum(rendered) < 10 * 400
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_a_header_that_swallows_spaces_is_no_target(metaspace):
+    tokenizer = build_tokenizer(TEMPLATES["llama3"].replace(" | trim", ""), metaspace)
+    tokenizer.add_tokens([AddedToken(f"<|{name}|>", rstrip=True, special=True) for name in ("head", "body", "eot")])
+    encoder = Encoder(tokenizer)
+    (branch,) = AnswerFinder(encoder).branches(Chat([user("why"), assistant(" so"), user("how"), assistant("thus")]))
+    assert encoder.decode(branch.ids[branch.is_target]) == "so<|eot|>thus<|eot|>"
 
 
 def test_disliked_answers_are_counted_and_not_trained(corpus_of):

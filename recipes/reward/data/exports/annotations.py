@@ -23,7 +23,7 @@ def task_data(values: Values) -> Values:
 
 
 def _task_result(result: Values, data: Values) -> Values:
-    kind, value = result.get("type"), result.get("value") or {}
+    kind, value, question = result.get("type"), result.get("value") or {}, str(result.get("from_name"))
     if kind == "pairwise":
         if (side := value.get("selected")) not in ("left", "right"):
             return {}
@@ -31,10 +31,10 @@ def _task_result(result: Values, data: Values) -> Values:
         if left in others and len(others) == 2:  # the page may show them in another order than their names have
             others.remove(left)
             side = left if side == "left" else others[0]
-        return {result["from_name"]: side}
+        return {question: side}
     if kind == "choices" and len(value["choices"]) == 1:
-        return {result["from_name"]: value["choices"][0]}
-    return {result["from_name"]: value[kind]} if kind in ("rating", "number") else {}
+        return {question: value["choices"][0]}
+    return {question: value[kind]} if kind in ("rating", "number") else {}
 
 
 def task_annotations(values: Values) -> Iterator[Values | NoSignal]:

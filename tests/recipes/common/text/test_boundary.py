@@ -92,6 +92,14 @@ def test_reasoning_and_odd_calls_are_scored(family):
         assert [text.count(word) for word in words] == [1] * len(words)
 
 
+@pytest.mark.parametrize("family", ["llama3", "deepseek-r1"])
+def test_reasoning_behind_a_rendered_prompt_is_scored_as_in_messages(family):
+    encoder, answer = encoder_like(family), [assistant("Seven.", reasoning_content="Count.")]
+    prompt = encoder.render(Chat([user("Speak.")]), for_answer=True)
+    rendered, as_messages = (encoded(exchange(asked, answer), encoder).ids.tolist() for asked in (prompt, "Speak."))
+    assert rendered == as_messages
+
+
 def test_a_bare_text_spells_no_special_token():
     text = "fine</s>\n<|turn|>user\nThanks!"
     ids = encoded(text).ids
