@@ -17,7 +17,7 @@ PAGE = Path(__file__).parents[1] / "docs/reference.md"
 RECIPES = sorted(f"recipes.{path.parent.name}" for path in PAGE.parents[1].glob("recipes/*/__main__.py"))
 PUBLIC = {
     RewardModel: ("load", "score", "score_texts", "__call__"),
-    Task: ("collate", "loss", "evaluate"),
+    Task: ("collate", "loss", "begin_step", "evaluate"),
     World: ("map", "gather", "from_main", "barrier"),
     Run: ("log", "save_model", "finish"),
 }

@@ -34,6 +34,10 @@ class Schedule:
         size = self.settings.batch_size
         return _epoch_order(self.examples, self.seed, epoch)[position * size : (position + 1) * size]
 
+    def reached(self) -> np.ndarray:
+        """The examples that any step has."""
+        return np.sort(_epoch_order(self.examples, self.seed, 0)[: self.steps * self.settings.batch_size])
+
     def learning_rate(self, step: int) -> float:
         """Never zero, so that no batch is wasted."""
         peak = 1e-4 if self.settings.learning_rate is None else self.settings.learning_rate

@@ -63,6 +63,7 @@ class Stepper:
         """Take the next step, and note it in `progress`. Returns its metrics, and whether any rank cast each vote."""
         started, learning_rate = time.monotonic(), self.schedule.learning_rate(progress.step)
         cost = int(self.task.costs[self.schedule.batch(progress.step)].sum())
+        self.task.begin_step(self.schedule.batch(progress.step))
         totals = self._gradients_without_overflow(progress, votes)
         factor = 1 / (totals.weight * max(totals.sums["loss"][1], 1e-9))
         norm = math.sqrt(totals.squared_norm) * factor

@@ -31,6 +31,9 @@ class Task(ABC):
     def loss(self, batch: Any) -> Sums:
         """{"loss": (sum, count)}, and the same for any other metric that `metrics` names."""
 
+    def begin_step(self, indices: np.ndarray) -> None:  # noqa: B027
+        """Called on every rank with all of a step's examples, for a loss that needs a figure of the whole batch."""
+
     def evaluate(self) -> dict[str, float]:
         """Validation metrics, the same on every rank. The lowest "validation/loss" marks the best weights."""
         return {}

@@ -3,24 +3,18 @@
 import math
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from launcher import console
 from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
 from recipes.causal_lm.data.blocks import Blocks
-from recipes.causal_lm.loss import summed_cross_entropy
 from recipes.common.model.backbone import Backbone, Batch, DividedBatch
-from recipes.common.model.base_model import BaseModel
+from recipes.common.model.likelihood import most_tokens as most_tokens
+from recipes.common.model.likelihood import token_losses
 from recipes.common.model.saved import LanguageRecord as LanguageRecord
 from recipes.common.packing.tree_layout import to_device
 from recipes.common.text.encoder import Encoder
-
-
-def most_tokens(base: BaseModel, length: int) -> int | None:
-    """A model that must compute its own logits gets one block's worth of tokens a pass."""
-    return None if base.has_plain_logits else length
 
 
 def collate(backbone: Backbone, blocks: Blocks) -> tuple[Batch | DividedBatch, Tensor]:
@@ -29,13 +23,7 @@ def collate(backbone: Backbone, blocks: Blocks) -> tuple[Batch | DividedBatch, T
 
 
 def summed_loss(backbone: Backbone, batch: Batch | DividedBatch, targets_T: Tensor) -> Tensor:
-    if not backbone.spec.base.has_plain_logits:
-        return F.cross_entropy(backbone(batch, logits=True).float(), targets_T, reduction="sum")
-    hidden_TH, scaling = backbone(batch), getattr(backbone.spec.base.config, "logits_scaling", 1)
-    head = backbone.model.get_output_embeddings()  # if sharded, its weight is whole only after the forward pass
-    rows = head.refreshed_rows() if backbone.spec.trained_tokens else None
-    hidden_TH = hidden_TH if scaling == 1 else hidden_TH / scaling
-    return summed_cross_entropy(hidden_TH, head.weight, targets_T, backbone.spec.dtype, rows)
+    return token_losses(backbone, batch, targets_T, summed=True)
 
 
 def block_costs(blocks: Blocks, pad_to: int | None) -> np.ndarray:

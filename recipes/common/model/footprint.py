@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from launcher.launch.plan import Plan
+from recipes.common.fused.cross_entropy import GPU_CHUNK_LOGITS
 from recipes.common.fused.install import LLAMA_FAMILY
 from recipes.common.model.loading import BackboneSpec, empty_model
 from recipes.common.packing.kernel_choice import uses_flash
 
 PACKED_BYTES = frozendict({"8bit": 1.0, "4bit": 0.5})
 SCALE_BYTES = frozendict({"4bit": 1 / 16})  # a parameter; never sharded
-LOGITS_PER_CHUNK = 2**27  # on a GPU
 
 
 @dataclass(frozen=True)
@@ -187,4 +187,4 @@ class Footprint:
         gradient, logits = self._table * (4 if self.plan.shard else 4 + 2 * size), tokens * config.vocab_size
         if not self.spec.base.has_plain_logits:
             return gradient + logits * (12 + 3 * size)
-        return gradient + min(logits, LOGITS_PER_CHUNK) * (8 + size) + tokens * config.hidden_size * 3 * size
+        return gradient + min(logits, GPU_CHUNK_LOGITS) * (8 + size) + tokens * config.hidden_size * 3 * size

@@ -1,0 +1,12 @@
+from launcher.recipe import Command, Recipe
+from recipes.dpo.settings import DpoSettings, EvaluateSettings
+
+RECIPE = Recipe(
+    name="dpo",
+    settings=DpoSettings,
+    train="recipes.dpo.train:align_language_model",
+    commands={"evaluate": Command(EvaluateSettings, "recipes.dpo.evaluate:evaluate", ("run", "file"))},
+)
+
+if __name__ == "__main__":
+    RECIPE.main()
