@@ -12,6 +12,7 @@ from recipes.causal_lm.data.blocks import Blocks
 from recipes.common.model.backbone import Backbone, Batch, DividedBatch
 from recipes.common.model.likelihood import most_tokens as most_tokens
 from recipes.common.model.likelihood import token_losses
+from recipes.common.model.memory import Workload
 from recipes.common.model.saved import LanguageRecord as LanguageRecord
 from recipes.common.packing.tree_layout import to_device
 from recipes.common.text.encoder import Encoder
@@ -28,6 +29,12 @@ def summed_loss(backbone: Backbone, batch: Batch | DividedBatch, targets_T: Tens
 
 def block_costs(blocks: Blocks, pad_to: int | None) -> np.ndarray:
     return np.full(len(blocks), pad_to) if pad_to else blocks.lengths
+
+
+def workload(blocks: Blocks, pad_to: int | None) -> Workload:
+    """A chat's branches share their opening, which attention gathers for each."""
+    keys = np.where(blocks.branches > 1, blocks.stop - blocks.start, blocks.lengths)
+    return Workload(block_costs(blocks, pad_to), keys, lambda chosen: blocks[chosen].unpack()[0])
 
 
 def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, passes: PassRunner, prefix: str) -> dict[str, float]:
@@ -55,7 +62,8 @@ class CausalTask(Task):
     ) -> None:
         self.model = self.backbone = backbone
         self.blocks, self.validation, self.encoder, self.passes = train, validation, encoder, passes
-        self.costs, self.counts = block_costs(train, backbone.spec.pad_to), train.targets
+        sizes = workload(train, backbone.spec.pad_to)
+        self.costs, self.loads, self.counts = sizes.tokens, sizes.loads(backbone.fitter.footprint), train.targets
 
     def collate(self, indices: np.ndarray) -> tuple[Batch | DividedBatch, Tensor]:
         return collate(self.backbone, self.blocks[indices])

@@ -17,12 +17,14 @@ from launcher.training.schedule import Schedule
 from recipes.causal_lm.data.blocks import Blocks
 from recipes.causal_lm.data.load import load_data, marked, show_account
 from recipes.causal_lm.settings import CausalSettings
-from recipes.causal_lm.task import CausalTask, LanguageRecord, measure, most_tokens
+from recipes.causal_lm.task import CausalTask, measure, workload
 from recipes.common import format_1
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
-from recipes.common.model.loading import BackboneSpec
-from recipes.common.model.saved import save_backbone
+from recipes.common.model.footprint import Footprint
+from recipes.common.model.likelihood import most_tokens
+from recipes.common.model.loading import BackboneSpec, with_end_token_trained
+from recipes.common.model.saved import LanguageRecord, save_backbone
 from recipes.common.opening import open_model, open_run
 
 DEFAULT_BLOCK_LENGTH, DEFAULT_CHAT_LENGTH = 1024, 8192
@@ -38,6 +40,8 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
     data = load_data(settings, encoder, opening.max_length, chat_length, opening.spec.packed)
     length = data.counts["block_length"]
     spec = replace(opening.spec, pad_to=opening.spec.pad_to and length)
+    if data.train.corpus["is_chat"].any():
+        spec = with_end_token_trained(spec, encoder.end_of_turn_id)
     most = most_tokens(base, max(opening.max_length, int(data.train.lengths.max())))
     counts = data.counts | {"tokens_padded": _padding(data.train, settings, world, most, spec)}
     show_account(counts)
@@ -46,7 +50,7 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
         for branch in marked(data.train, encoder):
             console.say(f"  {branch}")
         show_settings(settings, world)
-        memory.show_estimate(spec, world.plan, settings.train, int(data.train.lengths.max()))
+        memory.estimate(spec, world.plan, settings, workload(data.train, spec.pad_to), most)
         return
 
     former_inputs = partial(format_1.text_inputs, data.sources, settings.data, encoder)
@@ -56,7 +60,8 @@ def train_language_model(settings: CausalSettings, world: World) -> None:
         backbone, passes = training_backbone(spec, settings, world, opening.weights(), most)
         task = CausalTask(backbone, data.train, data.validation, encoder, passes)
         # Without validation text, progress is shown on the training text, and labelled as that.
-        sample = data.train[:0] if len(data.validation) else _sample(data.train)
+        reached = data.train[Schedule(len(data.train), settings.seed, settings.train).reached()]
+        sample = data.train[:0] if len(data.validation) else _sample(reached)
         start = task.evaluate()
         before = start | measure(backbone, sample, encoder, passes, "train/")
         metrics = train(task, run, start)
@@ -95,7 +100,9 @@ def _padding(blocks: Blocks, settings: CausalSettings, world: World, most: int |
         return int((spec.pad_to - lengths).sum())
     if spec.packed:
         return 0
-    budget = min(world.gather([memory.token_budget(spec, world.plan, settings.train, most)]))
+    budget = min(
+        world.gather([memory.pass_tokens(Footprint(spec, world.plan, settings.train.optimizer), settings.train, most)])
+    )
     shares = (s for step in range(schedule.steps_per_epoch) for s in balance(schedule.batch(step), lengths, world.size))
     passes = (lengths[chosen] for share in shares for chosen in micro_batches(share, lengths, budget))
     return int(sum((part.max() - part).sum() for part in passes))

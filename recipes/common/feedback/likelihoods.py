@@ -34,7 +34,7 @@ def cached_likelihoods(
     cache_dir: Path,
     world: World,
 ) -> tuple[np.ndarray, Extraction]:
-    """`trained` fingerprints what a run has put on the base model. `load` is called only if the cache lacks something."""
+    """`trained` fingerprints what a run has put on the base model. `load` is called only for what the cache lacks."""
     store = FeatureStore(spec, f"likelihoods {trained} {answers.header} {answers.closers}", cache_dir)
     store.description, readout = f"log-likelihoods under {spec.base.name}", Readout((spec.base.layers,))
     reads = list(texts.starts[:, None])

@@ -108,7 +108,7 @@ def cross_entropy(
     *,
     summed: bool,
 ) -> Tensor:
-    """Each token's loss, or their sum. `rows` are some ids, and a tensor that gets their gradient in a frozen matrix."""
+    """Each token's loss, or their sum. `rows` are some ids, and what gets their gradient in a frozen matrix."""
     if not torch.is_grad_enabled():
         hidden_TH, weight_VH, rows = hidden_TH.detach(), weight_VH.detach(), None
     dtype = product_dtype(dtype, hidden_TH.device.type)

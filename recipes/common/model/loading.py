@@ -179,4 +179,4 @@ def with_end_token_trained(spec: BackboneSpec, end_of_turn_id: int | None) -> Ba
         or spec.vocabulary > config.vocab_size
     ):
         return spec
-    return replace(spec, trained_tokens=(end_of_turn_id,))
+    return replace(spec, trained_tokens=spec.trained_tokens or (end_of_turn_id,))

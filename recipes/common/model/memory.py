@@ -159,17 +159,3 @@ def estimate(
         longest = max(len(text) for batch in passes for text in workload.texts(batch))
         console.say(f"The longest texts may not fit. {what_would_fit(footprint, longest)}")
     return total
-
-
-def token_budget(spec: BackboneSpec, plan: Plan, train: TrainSettings, most: int | None = None) -> int:
-    return pass_tokens(Footprint(spec, plan, train.optimizer), train, most)
-
-
-def show_estimate(spec: BackboneSpec, plan: Plan, train: TrainSettings, dearest: int) -> None:
-    sizes = np.array([dearest])
-    estimate(
-        spec,
-        plan,
-        RunSettings().model_copy(update={"train": train}),
-        Workload(sizes, sizes, lambda _: [np.arange(dearest)]),
-    )

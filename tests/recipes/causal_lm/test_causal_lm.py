@@ -13,7 +13,6 @@ from tiny_models import build_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.errors import UserError
-from recipes.causal_lm import loss
 from recipes.causal_lm.data import blocks as block_module
 from recipes.causal_lm.data.chunks import chunks, tokenize_chunks
 from recipes.causal_lm.data.corpus import prepare_corpus
@@ -21,6 +20,7 @@ from recipes.causal_lm.data.load import SAMPLE, find_text, read_corpus, whole_bl
 from recipes.causal_lm.settings import DocumentSettings
 from recipes.causal_lm.task import collate, summed_loss
 from recipes.common.data import sources as source_module
+from recipes.common.fused import cross_entropy as loss
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec

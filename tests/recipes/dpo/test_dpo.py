@@ -56,6 +56,16 @@ def test_losses_and_gradients_equal_trls(ours, theirs, llama, tiny, pairs, tmp_p
         sides = {side: turn("assistant", row[side]) for side in ("chosen", "rejected")}
         thumbs = {"completion": sides["chosen"], "label": number % 3 > 0}
         rows.append({"prompt": turn("user", row["prompt"])} | (thumbs if is_kto else sides))
+    policy, reference = (AutoModelForCausalLM.from_pretrained(llama) for _ in range(2))
+    for weight in policy.parameters():
+        weight.data *= 0.9  # it moves towards even odds, which makes KTO's divergence positive
+    config, kind = (trl.KTOConfig, trl.KTOTrainer) if is_kto else (trl.DPOConfig, trl.DPOTrainer)
+    plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
+    arguments = config(str(tmp_path), per_device_train_batch_size=6, **plain, **theirs)
+    data, tokenizer = datasets.Dataset.from_list(rows), build_tokenizer(pad_token="</s>")
+    trainer = kind(policy, ref_model=reference, args=arguments, train_dataset=data, processing_class=tokenizer)
+    rows = trainer.train_dataset.select_columns(list(rows[0])).to_list()  # in the order that TRL has put them
+
     spec = BackboneSpec(find_base_model(str(llama), None, tmp_path), "fp32", "full", language_model=True)
     backbone, everything = Backbone(spec, CPU), np.arange(6)
     task = DpoTask(
@@ -66,18 +76,10 @@ def test_losses_and_gradients_equal_trls(ours, theirs, llama, tiny, pairs, tmp_p
             lambda texts: task.answers.collate(backbone, texts.ids, texts.starts).log_likelihoods(backbone).numpy(),
             *(everything, examples[:0], examples[:0]),
         )
-    policy, reference = (AutoModelForCausalLM.from_pretrained(llama) for _ in range(2))
-    for weight in policy.parameters():
-        weight.data *= 0.9  # it moves towards even odds, which makes KTO's divergence positive
     backbone.model.load_state_dict(policy.state_dict())
     task.begin_step(everything)
     loss = sum(task.loss(task.collate(part))["loss"][0] for part in np.split(everything, [2])) / 6
 
-    config, kind = (trl.KTOConfig, trl.KTOTrainer) if is_kto else (trl.DPOConfig, trl.DPOTrainer)
-    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
-    arguments = config(str(tmp_path), per_device_train_batch_size=6, **plain, **theirs)
-    data, tokenizer = datasets.Dataset.from_list(rows), build_tokenizer(pad_token="</s>")
-    trainer = kind(policy, ref_model=reference, args=arguments, train_dataset=data, processing_class=tokenizer)
     expected = trainer.compute_loss(policy.train(), trainer.data_collator(list(trainer.train_dataset)))
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5) and (task.divergence > 0) == is_kto
     got, wanted = (
