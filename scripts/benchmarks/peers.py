@@ -31,7 +31,7 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
         "per_device_train_batch_size": micro,
         "gradient_accumulation_steps": options["batch_size"] // micro // int(os.environ.get("WORLD_SIZE", 1)),
         "ddp_find_unused_parameters": False,
-        "gradient_checkpointing": options.get("checkpointing", False),
+        "activation_checkpointing": options.get("checkpointing", False),
         "num_train_epochs": options.get("epochs", 1),
         # On the CPU, half-precision weights without autocast are the faster way.
         "bf16": ON_GPU and options["precision"] == "bf16",
@@ -87,6 +87,21 @@ def reward_trainer(options: dict[str, Any]) -> dict[str, Any]:
         trainer.evaluate()
         result["accuracy"] = trainer.state.log_history[-1]["eval_accuracy"]
     return result
+
+
+def dpo_trainer(options: dict[str, Any]) -> dict[str, Any]:
+    from trl import DPOConfig, DPOTrainer
+
+    class OnGivenIds(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    model, pairs = load(transformers.AutoModelForCausalLM, options), read(options["data"], options.get("rows"))
+    config = DPOConfig(max_length=None, precompute_ref_log_probs=options["precompute"], **arguments(options))
+    started = time.perf_counter()  # the reference is computed while the trainer is built
+    built = OnGivenIds(model, args=config, train_dataset=pairs, peft_config=lora("CAUSAL_LM"))
+    reference = (time.perf_counter() - started) * options["precompute"]
+    return {"seconds": reference + timed(built)["seconds"]}
 
 
 def prepare_pairs(options: dict[str, Any]) -> None:

@@ -107,7 +107,7 @@ def trl_defaults(train: np.ndarray, tokenizer: object) -> np.ndarray:
     rows = Dataset.from_list([{"chosen_ids": [10 + n], "rejected_ids": [11 + n]} for n in range(0, len(train), 2)])
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-        arguments = RewardConfig(folder, use_cpu=True, bf16=False, gradient_checkpointing=False, **quiet)
+        arguments = RewardConfig(folder, use_cpu=True, bf16=False, activation_checkpointing=False, **quiet)
         RewardTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train()
     return model.score.weight.detach()[0].numpy()
 

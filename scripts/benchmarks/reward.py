@@ -11,23 +11,28 @@ from recipes.common.model.base_model import find_base_model
 from recipes.common.settings import ModelSettings
 from recipes.common.text.encoder import Encoder, load_tokenizer
 from recipes.reward.data.encoding import RowEncoder
+from recipes.reward.data.examples import Examples
 from recipes.reward.data.prepare import prepare
 from recipes.reward.settings import FeedbackSettings
 
 BATCH_SIZE = 16
 
 
-def tokenise_for_peer(bench: Bench, data: str, rows: int | None) -> dict[str, Any]:
-    """Writes the ids that our run will see, so that the peer spends no time on tokenising and sees no other."""
+def encoded(bench: Bench, data: str, rows: int | None) -> tuple[Examples, RowEncoder]:
     base = find_base_model(bench.model, None, bench.folder)
     encoder = Encoder(load_tokenizer(base, ModelSettings()))
     encoding = RowEncoder(encoder, base.max_length(None, 4096), base.config.vocab_size)
-    examples = prepare(find_sources([data]), FeedbackSettings(max_rows=rows), encoding, bench.folder)
+    return prepare(find_sources([data]), FeedbackSettings(max_rows=rows), encoding, bench.folder), encoding
+
+
+def tokenise_for_peer(bench: Bench, data: str, rows: int | None) -> dict[str, Any]:
+    """Writes the ids that our run will see, so that the peer spends no time on tokenising and sees no other."""
+    examples, encoding = encoded(bench, data, rows)
     texts = [text.tolist() for text in examples.texts()]
     path = bench.new_folder() / "ids.jsonl"
     pairs = zip(texts[::2], texts[1::2], strict=True)
     path.write_text("".join(json.dumps({"chosen_ids": a, "rejected_ids": b}) + "\n" for a, b in pairs))
-    unused = min(set(range(base.config.vocab_size)) - set(examples.arrays["tokens"].tolist()))
+    unused = min(set(range(encoding.vocabulary)) - set(examples.arrays["tokens"].tolist()))
     return {"data": path, "pad_id": unused, "batch_size": BATCH_SIZE}
 
 
