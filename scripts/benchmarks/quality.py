@@ -23,14 +23,14 @@ from launcher.runtime.world import join
 from launcher.settings.parse import read_yaml
 from launcher.statistics import wilson_interval
 from recipes.common.model.saved import SavedModel
-from recipes.reward.commands.audit import suspicion
 from recipes.reward.data.load import load_data
-from recipes.reward.data.split import prompt_groups
+from recipes.reward.data.split import prompt_groups, shuffled_places
 from recipes.reward.evaluation.metrics import Judgement
 from recipes.reward.linear.features import Features
 from recipes.reward.linear.picking import pick
-from recipes.reward.linear.selection import HeadChoice, LinearHead
+from recipes.reward.linear.selection import HeadChoice
 from recipes.reward.linear.store import FeatureStore
+from recipes.reward.linear.suspicion import suspicions_of
 from recipes.reward.losses import Objective
 from recipes.reward.network import RewardRecord, saved_rows
 from recipes.reward.readout import Readout
@@ -59,20 +59,16 @@ class Trial:
         self.rows, self.store = saved_rows(saved, self.spec), FeatureStore(self.spec, None, settings.cache_dir)
         self.data, self.metrics = load_data(settings, self.rows), (read_summary(run) or {})["metrics"]
         self.layer = self.metrics["fit/layer"]
+        self.readout = Readout((self.layer,))
         console.silent = True
 
     def features(self, layer: int) -> list[np.ndarray]:
-        """Of the training rows and the validation rows."""
+        """Of the training rows, and of the validation rows if there are any."""
         channels, parts = Readout((layer,)).channels, (self.data.train, self.data.validation)
-        return [Features.of_file(self.store, channels, part)[part.read_rows].float().numpy() for part in parts]
+        return [Features.of_file(self.store, channels, part)[part.read_rows].float().numpy() for part in parts if part]
 
-    def fit(self, train: np.ndarray, members: np.ndarray, seed: int = 0) -> LinearHead:
-        choice = HeadChoice(lambda _: InMemory(train), self.data.train[members], OBJECTIVE, self.world, seed)
-        return choice.choose(Readout((self.layer,)))
-
-    def out_of_fold(self, train: np.ndarray, members: np.ndarray, seed: int = 0) -> Judgement:
-        (outputs,) = self.fit(train, members, seed).held_out.values()
-        return Judgement(self.data.train[members], outputs, OBJECTIVE)
+    def choice(self, train: np.ndarray, members: np.ndarray, seed: int = 0) -> HeadChoice:
+        return HeadChoice(lambda _: InMemory(train), self.data.train[members], OBJECTIVE, self.world, seed)
 
 
 def accuracy(validation: np.ndarray, weight: np.ndarray) -> float:
@@ -124,26 +120,29 @@ def peers(trial: Trial, _: int) -> None:
 
 def audit(trial: Trial, seeds: int) -> None:
     train, everything = trial.features(trial.layer)[0], np.arange(len(trial.data.train))
-    right = everything[trial.out_of_fold(train, everything).right == 1]
+    (outputs,) = trial.choice(train, everything).choose(trial.readout).held_out.values()
+    right = everything[Judgement(trial.data.train, outputs, OBJECTIVE).right == 1]
     for name, members in (("all rows", everything), ("rows that the model gets right", right)):
         count, found = round(FLIPPED_SHARE * len(members)), []
         for seed in range(seeds):
             flipped, changed = np.random.default_rng(seed).choice(members, count, replace=False), train.copy()
             changed[2 * flipped], changed[2 * flipped + 1] = train[2 * flipped + 1], train[2 * flipped]
-            order = members[np.argsort(-suspicion(trial.out_of_fold(changed, members, seed)))]
+            order = members[np.argsort(-suspicions_of(trial.choice(changed, members, seed), trial.readout))]
             found.append([np.isin(flipped, order[: count * times]).mean() for times in (1, 2)])
         top, wider = np.mean(found, axis=0)
         print(f"{name} ({len(members):,}, {count} flipped): {top:.0%} in the top 5%, {wider:.0%} in the top 10%")
 
 
 def select(trial: Trial, seeds: int) -> None:
-    train, validation = trial.features(trial.layer)
+    """Each seed holds out another 30% of the prompts to measure on, and starts from the same random labels."""
+    train = trial.features(trial.layer)[0]
     differences, prompts = torch.from_numpy(train[::2] - train[1::2]), prompt_groups(trial.data.train)
     results = np.zeros((2, seeds, len(LABEL_COUNTS)))
     for picked, seed in np.ndindex(2, seeds):
-        order = np.random.default_rng(seed).permutation(len(differences))
+        held = shuffled_places(trial.data.train, 100 + seed) < 0.3
+        order, validation = np.random.default_rng(seed).permutation(np.flatnonzero(~held)), train[held.repeat(2)]
         for stage, count in enumerate(LABEL_COUNTS):
-            head = trial.fit(train, order[:count], seed)
+            head = trial.choice(train, order[:count], seed).choose(trial.readout)
             assert head.weight_AH is not None and head.doubts_KH is not None
             results[picked, seed, stage] = accuracy(validation, head.weight_AH[0].numpy())
             if picked and count < LABEL_COUNTS[-1]:
@@ -159,7 +158,7 @@ def select(trial: Trial, seeds: int) -> None:
 if __name__ == "__main__":
     measures = {"peers": peers, "audit": audit, "select": select}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="a linear run on pairs, with a validation file and its features cached")
+    parser.add_argument("run", type=Path, help="a linear run on pairs, with cached features; for peers, validated")
     parser.add_argument("measure", nargs="?", choices=measures, default="peers")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--cache_dir", type=Path)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from launcher import console
 from launcher.errors import UserError
@@ -21,10 +20,10 @@ from recipes.reward.data.examples import Examples
 from recipes.reward.data.load import SAMPLE, weighted
 from recipes.reward.data.prepare import prepare
 from recipes.reward.data.reading import RecordReader
-from recipes.reward.evaluation.metrics import Judgement
 from recipes.reward.linear.features import Features
 from recipes.reward.linear.frozen import frozen_features
 from recipes.reward.linear.selection import HeadChoice
+from recipes.reward.linear.suspicion import suspicions_of
 from recipes.reward.losses import Objective
 from recipes.reward.network import RewardRecord, saved_rows
 from recipes.reward.readout import Readout
@@ -43,11 +42,10 @@ def audit(settings: AuditSettings, world: World) -> None:
         sources = find_sources(trained.data.train or [str(SAMPLE)], "train")
         check_not_input(sources, settings.output)
         check_writable(settings.output, ())
-        judgement = _out_of_fold(settings, trained, saved, sources, world)
+        examples, suspicions = _judge_labels(settings, trained, saved, sources, world)
         if not world.is_main:
             return
-        suspicions = suspicion(judgement)
-        rows = _ranked_rows(judgement.examples, suspicions, sources, trained, settings.where)[: settings.count]
+        rows = _ranked_rows(examples, suspicions, sources, trained, settings.where)[: settings.count]
         check_writable(settings.output, rows)
         with writer() as write:
             for row in rows:
@@ -58,13 +56,13 @@ def audit(settings: AuditSettings, world: World) -> None:
         )
 
 
-def _out_of_fold(
+def _judge_labels(
     settings: AuditSettings,
     trained: RewardSettings,
     saved: SavedModel[RewardRecord],
     sources: list[Source],
     world: World,
-) -> Judgement:
+) -> tuple[Examples, np.ndarray]:
     """By linear heads on the untouched base model, since whatever the run trained has seen these labels."""
     spec = saved.spec(saved.base(settings.cache_dir, settings.base), chosen_precision(settings, world))
     rows = saved_rows(saved, spec)
@@ -77,18 +75,7 @@ def _out_of_fold(
     towards = world.from_main(partial(stock_head, spec.base)) if suits and has_stock_head(spec.base) else None
     features = partial(Features.of_file, store, examples=examples)
     choice = HeadChoice(features, examples, objective, world, trained.data.split_seed, trained.train.l2, towards)
-    held_out = choice.choose(readout).held_out
-    if not held_out:
-        raise UserError("All rows have the same prompt, so none can be judged by the others. Add rows.")
-    return Judgement(examples, held_out[max(held_out)], objective)
-
-
-def suspicion(judgement: Judgement) -> np.ndarray:
-    """From 0 to 1. For a pair or a thumb, it is the probability that the model gives to the opposite label."""
-    pairs = judgement.targets.comparisons
-    unavoidable = torch.special.entr(pairs.probability) + torch.special.entr(1 - pairs.probability)  # a tie's loss
-    least_E = torch.zeros(len(judgement.examples)).index_add(0, pairs.example, unavoidable)
-    return -np.expm1(-np.maximum(judgement.losses - least_E.numpy(), 0).astype(float))
+    return examples, suspicions_of(choice, readout)
 
 
 def _ranked_rows(

@@ -36,13 +36,13 @@ class Examples:
     source_names: list[str]
     starts: dict[str, np.ndarray]
     members: np.ndarray  # rows of the arrays
-    source_weights: np.ndarray
+    all_weights: np.ndarray  # for every row of the arrays
 
     @classmethod
     def all_of(cls, arrays: Arrays[FeedbackFacts], sources: Sequence[Source]) -> Self:
         starts = {name: offsets(arrays[name]) for name in ("length", "read_count", "text_count", "label_count")}
         names = [source.name for source in sources]
-        return cls(arrays, names, starts, np.arange(len(arrays["kind"])), np.ones(len(names)))
+        return cls(arrays, names, starts, np.arange(len(arrays["kind"])), arrays["weight"])
 
     def __len__(self) -> int:
         return len(self.members)
@@ -60,7 +60,12 @@ class Examples:
     @property
     def weights(self) -> np.ndarray:
         """How much each example counts in the training loss."""
-        return self.column("weight") * self.source_weights[self.column("source")]
+        return self.all_weights[self.members].astype(float)
+
+    def reweighted(self, factors: np.ndarray) -> Self:
+        weights = self.all_weights.astype(float)
+        weights[self.members] *= factors
+        return replace(self, all_weights=weights)
 
     @property
     def relative(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A run's training, validation and test examples, and the account of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,7 @@ def weighted(examples: Examples, weights: Mapping[str, float]) -> Examples:
                 f"{', '.join(examples.source_names[:10])}. Name one of those."
             )
         found[named] = weight
-    return replace(examples, source_weights=found)
+    return examples.reweighted(found[examples.column("source")])
 
 
 def shared_prompts(train: Examples, validation: Examples) -> int:

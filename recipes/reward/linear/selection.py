@@ -44,6 +44,7 @@ class HeadChoice:
     l2: float | None = None
     towards_AH: Tensor | None = None  # an earlier head, for the whole readout
     seen_E: np.ndarray | None = None  # the examples that it was trained on, which cannot judge it
+    fold_count: int = FOLDS
 
     @torch.no_grad()
     def choose(self, readout: Readout, *, fit: bool = True, curve: bool = False) -> LinearHead:
@@ -69,8 +70,9 @@ class HeadChoice:
             return replace(_averaged(heads, readout), path=path)
         assert best
         problem, point, readout = best
-        chosen = f"layer {readout.layers[0]} and L2 {point.l2:.3g} (loss {point.loss:.4f})"
-        console.say(f"Cross-validation on the training rows chose {chosen}.")
+        if len(path) > 1:
+            chosen = f"layer {readout.layers[0]} and L2 {point.l2:.3g} (loss {point.loss:.4f})"
+            console.say(f"Cross-validation on the training rows chose {chosen}.")
         head = self._finish(*best, folds_E, curve) if fit else LinearHead(readout, problem.scale_H.float())
         return replace(head, path=path)
 
@@ -79,7 +81,7 @@ class HeadChoice:
         found = np.full(len(self.examples), -1)
         unseen = np.arange(len(found)) if self.seen_E is None else np.flatnonzero(~self.seen_E)
         if len(unseen):
-            found[unseen] = folds(self.examples[unseen], FOLDS, self.seed)
+            found[unseen] = folds(self.examples[unseen], self.fold_count, self.seed)
         return found
 
     def _problem(self, readout: Readout, layer: int) -> LinearFit:
