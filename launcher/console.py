@@ -16,7 +16,7 @@ silent = False  # set on every rank but the first
 
 
 def console() -> Console:
-    screen = Console(markup=False, highlight=False, emoji=False, quiet=silent)
+    screen = Console(markup=False, highlight=False, emoji=False, quiet=silent, force_jupyter=False)
     if not screen.is_terminal:
         screen.width = 200
     return screen

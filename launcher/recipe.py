@@ -14,7 +14,7 @@ from launcher import console, run_folder
 from launcher.errors import UserError, exit_on_stop
 from launcher.launch.config import load_config
 from launcher.launch.group import STOP_SIGNALS, Job, Outcome, RankGroup
-from launcher.launch.outer import inspect_outer, is_surplus_process
+from launcher.launch.outer import Outer, inspect_outer, is_surplus_process
 from launcher.launch.plan import Plan, make_plan
 from launcher.settings.base import LaunchSettings, RunSettings
 from launcher.settings.parse import parse
@@ -22,6 +22,7 @@ from launcher.settings.parse import parse
 LEAST_MEMORY_SHARE = 0.1
 # Called in every rank with (settings, world). As "module:function" it keeps torch out of --help.
 Target = str | Callable[..., None]
+type Attend = Callable[[Job, Plan, dict[str, str]], Outcome]  # starts ranks in an environment, and waits for the job
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Command:
     settings: type[LaunchSettings]
     target: Target
     positionals: tuple[str, ...] = ()
-    one_process: bool = False
+    one_process: bool | Callable[[Any], bool] = False  # or a test of the settings
 
 
 @dataclass(frozen=True)
@@ -65,28 +66,40 @@ class Recipe:
         program = program or _running_program()
         with exit_on_stop():
             name, settings = self.parse(sys.argv[1:] if argv is None else argv, program)
-            outer = inspect_outer(len(sys.argv) - 1)
-            plan = make_plan(settings, outer, one_process=self.command(name).one_process)
-            plan.precision(settings.precision)
-            folder = None
-            if isinstance(settings, RunSettings):
-                outer.check_joined(plan.machines)
-                folder = settings.output_dir or run_folder.new_name(self.name)
-                settings = settings.with_config_defaults(plan.train_defaults).model_copy(update={"output_dir": folder})
-                if plan.machine_rank == 0 and not settings.dry_run:
-                    run_folder.check_usable(folder, settings)
-                plan.show()
-            else:
-                plan = replace(plan, shard=False)  # only training shards
-            _run(Job(program, name, settings.model_dump(mode="json")), plan, outer.environment, folder).check()
+            outcome, _ = self.launch(program, name, settings, inspect_outer(len(sys.argv) - 1), _attend)
+            outcome.check()
+
+    def launch(
+        self, program: str, name: str, settings: LaunchSettings, outer: Outer, attend: Attend
+    ) -> tuple[Outcome, Path | None]:
+        """How the command ended, and its folder if it is a run."""
+        alone = self.command(name).one_process
+        plan = make_plan(settings, outer, one_process=alone(settings) if callable(alone) else alone)
+        plan.precision(settings.precision)
+        folder = None
+        if isinstance(settings, RunSettings):
+            outer.check_joined(plan.machines)
+            folder = settings.output_dir or run_folder.new_name(self.name)
+            settings = settings.with_config_defaults(plan.train_defaults).model_copy(update={"output_dir": folder})
+            if plan.machine_rank == 0 and not settings.dry_run:
+                run_folder.check_usable(folder, settings)
+            plan.show()
+        else:
+            plan = replace(plan, shard=False)  # only training shards
+        job = Job(program, name, settings.model_dump(mode="json"))
+        return _run(job, plan, outer.environment, folder, attend), folder
 
 
-def _run(job: Job, plan: Plan, environment: dict[str, str], folder: Path | None) -> Outcome:
+def _attend(job: Job, plan: Plan, environment: dict[str, str]) -> Outcome:
+    with RankGroup(plan, environment) as group:
+        _forward_signals(group)
+        return group.run(job)
+
+
+def _run(job: Job, plan: Plan, environment: dict[str, str], folder: Path | None, attend: Attend) -> Outcome:
     started_empty = folder and not run_folder.holds_work(folder)
     while True:
-        with RankGroup(plan, environment) as group:
-            _forward_signals(group)
-            outcome = group.run(job)
+        outcome = attend(job, plan, environment)
         if outcome.status and folder:
             run_folder.record_end(folder, outcome.status, outcome.message)
         if not (outcome.needs_restart and folder and plan.machines == 1 and plan.memory_share > LEAST_MEMORY_SHARE):

@@ -14,9 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
-from launcher.errors import Stop
+from launcher.errors import Stop, UserError
 from launcher.launch.plan import Plan
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
@@ -53,7 +53,7 @@ class Outcome:
 
     def check(self) -> None:
         if self.status:
-            raise Stop(self.message, self.status)
+            raise UserError(self.message) if self.status == 2 else Stop(self.message, self.status)
 
 
 def rank_environment(plan: Plan, local_rank: int, inherited: dict[str, str]) -> dict[str, str]:
@@ -77,19 +77,28 @@ def rank_environment(plan: Plan, local_rank: int, inherited: dict[str, str]) -> 
 
 
 class RankGroup:
-    def __init__(self, plan: Plan, environment: dict[str, str]) -> None:
+    def __init__(
+        self, plan: Plan, environment: dict[str, str], output: tuple[IO[bytes], IO[bytes]] | None = None
+    ) -> None:
+        """`output` takes the ranks' standard output and error. They then get no other descriptor of this process."""
         self.plan = plan
         # The ranks of one machine meet in a file, so there is no port to fight over.
         self.scratch = tempfile.TemporaryDirectory(prefix="launcher-")
         self.ranks: dict[Connection, subprocess.Popen[bytes]] = {}
         for local_rank in range(plan.processes):
             ours, theirs = Pipe()
-            os.set_inheritable(theirs.fileno(), True)
+            descriptors: dict[str, Any]
+            if output:
+                descriptors = {"stdin": subprocess.DEVNULL, "stdout": output[0], "stderr": output[1]}
+                descriptors["pass_fds"] = [theirs.fileno()]
+            else:
+                os.set_inheritable(theirs.fileno(), True)
+                descriptors = {"close_fds": False}  # an output may be one that the shell opened, as in >(gzip)
             self.ranks[ours] = subprocess.Popen(
                 [sys.executable, "-m", "launcher.launch.rank", str(theirs.fileno())],
                 env=rank_environment(plan, local_rank, environment),
-                close_fds=False,  # an output may be one that the shell opened, as in >(gzip)
                 start_new_session=True,  # signals arrive once, through us
+                **descriptors,
             )
             theirs.close()
             ours.send((plan, Path(self.scratch.name) / "store"))
