@@ -15,13 +15,17 @@ from launcher.storage import read_versioned, remove, write_json
 FORMAT_VERSION = 1
 SUMMARY, SETTINGS, METRICS, REPORT = "summary.json", "settings.yaml", "metrics.jsonl", "report.html"
 MODEL, CHECKPOINTS = "model", "checkpoints"
+WANDB, TENSORBOARD, MLFLOW = "wandb", "tensorboard", "mlflow"
 REPLACEMENT = ".replacement"  # where a run grows until it has finished and can take an earlier one's place
 # The first summaries stored no goals, and meant these.
 UNDECLARED_GOALS = frozendict({"validation/accuracy": "maximize"}) | dict.fromkeys(
     ("validation/loss", "validation/perplexity", "validation/bits_per_byte"), "minimize"
 )
 # The summary goes last: while it stands, the folder is known to be a run.
-CONTENTS = (MODEL, CHECKPOINTS, METRICS, SETTINGS, REPORT, "skipped.jsonl", "row_scores.json", "rows", "wandb", SUMMARY)
+CONTENTS = (
+    *(MODEL, CHECKPOINTS, METRICS, SETTINGS, REPORT, "skipped.jsonl", "row_scores.json", "rows"),
+    *(WANDB, TENSORBOARD, MLFLOW, SUMMARY),
+)
 
 
 def new_name(kind: str) -> Path:

@@ -1,5 +1,6 @@
 """The settings that every command and every training run has."""
 
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -61,6 +62,18 @@ Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 WordMap = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
 NumberMap = Annotated[dict[str, float], BeforeValidator(_as_mapping)]
+
+
+def _installed(tracker: str) -> str:
+    if tracker != "wandb" and not importlib.util.find_spec(tracker):
+        raise ValueError(f"{tracker} is missing. Run: pip install 'reward-launcher[{tracker}]'")
+    return tracker
+
+
+Trackers = Annotated[
+    tuple[Annotated[Literal["wandb", "tensorboard", "mlflow"], AfterValidator(_installed)], ...],
+    BeforeValidator(lambda value: [name for name in _as_list(value) if name != "none"]),
+]
 
 
 def default_cache_dir() -> Path:
@@ -136,6 +149,7 @@ class RunSettings(LaunchSettings):
     resume: bool = option(False, "continue the run in --output_dir, or start it if there is none")
     overwrite: bool = option(False, "replace the run in --output_dir")
     seed: int = option(0, "seeds initial weights and data order", ge=0, lt=2**32)
+    log_with: Trackers = option(("wandb",), "trackers, or `none` (default: wandb)")
     train: TrainSettings = TrainSettings()
     wandb: WandbSettings = WandbSettings()
 
@@ -149,7 +163,7 @@ class RunSettings(LaunchSettings):
 
     def experiment(self) -> dict[str, Any]:
         """The settings that repeat this run anywhere."""
-        local = {"config", "gpu_ids", "cache_dir", "dry_run", "output_dir", "resume", "overwrite"}
+        local = {"config", "gpu_ids", "cache_dir", "dry_run", "output_dir", "resume", "overwrite", "log_with"}
         return self.model_dump(mode="json", exclude=local)
 
     def with_config_defaults(self, defaults: dict[str, Any]) -> Self:
