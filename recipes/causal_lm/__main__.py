@@ -1,6 +1,6 @@
 from launcher.recipe import Command, Recipe
-from recipes.causal_lm.settings import CausalSettings, EvaluateSettings, GenerateSettings
-from recipes.common.settings import ExportSettings
+from recipes.causal_lm.settings import CausalSettings, EvaluateSettings
+from recipes.common.generation.commands import language_commands
 
 RECIPE = Recipe(
     name="causal_lm",
@@ -8,8 +8,7 @@ RECIPE = Recipe(
     train="recipes.causal_lm.train:train_language_model",
     commands={
         "evaluate": Command(EvaluateSettings, "recipes.causal_lm.commands:evaluate", ("run", "file")),
-        "generate": Command(GenerateSettings, "recipes.causal_lm.commands:generate", ("run",), one_process=True),
-        "export": Command(ExportSettings, "recipes.causal_lm.commands:export", ("run", "folder"), one_process=True),
+        **language_commands(judge="recipes.reward.commands.judge:RewardJudge"),
     },
 )
 

@@ -1,9 +1,10 @@
 """Settings that the text recipes share. Imports no torch."""
 
 import codecs
-from typing import Annotated, ClassVar, Literal
+import re
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from launcher.settings.base import (
     Folder,
@@ -111,3 +112,13 @@ class ExportSettings(SavedRunSettings):
 
     folder: Folder = option(..., "a new or empty folder")
     dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "of the exported weights; fp32 loses nothing")
+    push: str | None = option(None, "also upload to this model on the hub, as owner/name")
+    public: bool = option(False, "let everyone see what --push uploads")
+
+    @model_validator(mode="after")
+    def _check_push(self) -> Self:
+        if self.push is not None and not re.fullmatch(r"\w[\w.\-]*/\w[\w.\-]*", self.push):
+            raise ValueError(f"--push {self.push} is no name on the hub. Write it as owner/name.")
+        if self.public and not self.push:
+            raise ValueError("--public needs --push owner/name.")
+        return self

@@ -140,6 +140,10 @@ class SavedModel[Details: RecipeRecord]:
         except ValidationError as error:
             raise UserError(f"{folder / DESCRIPTION} is damaged at {error.errors()[0]['loc']}. Restore it.") from error
 
+    @property
+    def recipe(self) -> str:
+        return str(read_versioned(self.folder / DESCRIPTION, FORMAT_VERSION)["recipe"])
+
     def base(self, cache_dir: Path, moved_to: str | None = None) -> BaseModel:
         was = self.record.base
         if not moved_to and not was.revision and not Path(was.name).is_dir():

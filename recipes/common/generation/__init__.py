@@ -1,0 +1,1 @@
+"""Using any run whose model is a language model: generate and export."""
