@@ -59,7 +59,7 @@ class Sharding:
 
 def _is_neutral(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(_is_neutral(item) or key == "type" for key, item in value.items())
+        return all(map(_is_neutral, value.values()))
     return str(value).lower() in ("none", "auto", "false", "1", "")
 
 
@@ -104,6 +104,10 @@ def _deepspeed_file(name: str) -> dict[str, Any]:
     devices = {
         f"offload_{part}_device": zero.get(f"offload_{part}", {}).get("device") for part in ("optimizer", "param")
     }
+    if zero.get("cpu_offload") or zero.get("cpu_offload_params"):  # DeepSpeed's older spelling
+        devices["offload_optimizer_device"] = "cpu"
+    if str(keys.get("optimizer", {}).get("type")).lower() == "adamw":  # which is ours
+        del keys["optimizer"]["type"]
     return keys | devices | {"zero_stage": zero.get("stage", 0), "precision": next(iter(halves), None)}
 
 

@@ -20,7 +20,8 @@ SILENCE_SECONDS = 90.0  # of a machine
 DEADLOCK_SECONDS = 30.0  # while all ranks wait, in different places
 STUCK_SECONDS = 300.0  # while some wait, and the others stay within one call
 COLLECTIVES = ("torch.distributed", "accelerate.utils.operations", "launcher.runtime.world")
-SLOW_BY_NATURE = ("filelock", "huggingface_hub", "datasets", "subprocess", "concurrent", "bdb")
+DISK_WRITERS = ("safetensors", "launcher.storage", "shutil", "torch.serialization", "torch.distributed.checkpoint")
+SLOW_BY_NATURE = ("filelock", "huggingface_hub", "datasets", "subprocess", "concurrent", "bdb", *DISK_WRITERS)
 LIBRARIES = ("torch", "accelerate", "launcher.runtime.world", "contextlib")
 
 

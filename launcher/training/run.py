@@ -101,7 +101,7 @@ class Run:
         checkpoint = None
         if earlier:
             checkpoint = checkpoints.newest_whole(self.folder / CHECKPOINTS)
-            if checkpoint or earlier["status"] == "finished":
+            if checkpoint or earlier["status"] == "finished" or self.folder != self.home:
                 self._check_same_run(earlier)
             if earlier["status"] == "finished":
                 return self.folder, True, None

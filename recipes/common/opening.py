@@ -70,6 +70,7 @@ def open_model[Details: RecipeRecord](
     length = base.max_length(settings.data.max_length, default_length)
     shape |= {"padded": padding != "none", "pad_to": length if padding == "max_length" else None}
     shape |= {"vocabulary": len(encoder.tokenizer), "plain": model.plain, "attention": model.attention}
+    shape |= {"trained_tokens": earlier.record.backbone.trained_tokens} if earlier else {}
     spec = BackboneSpec(base, world.precision, tuning, model.quantization, _adapter(settings, earlier), **shape)
     return Opening(spec, encoder, length, earlier)
 

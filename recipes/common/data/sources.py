@@ -62,6 +62,8 @@ class File:
             sample = file.read(SAMPLE_BYTES)
         if len(sample) == SAMPLE_BYTES:  # end at a space, on an even byte, so that no character is cut
             sample = sample[: (sample.rfind(b" ") + 1) // 2 * 2]
+        if b"\0" not in sample and sample.decode(errors="ignore").encode() == sample:
+            return "utf_8"  # the library would rank Windows-1252 above it for a lone € among ASCII
         match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False).best()
         if match is None:
             raise UserError(f"{self.path} is binary, or not UTF-8, UTF-16 or Windows-1252 text. {ENCODING_FIX}")
@@ -197,6 +199,8 @@ def content_digest(sources: Sequence[Source] | str) -> str:
 
 def check_not_input(sources: Sequence[Source], *outputs: Path | None) -> None:
     for output in filter(None, outputs):
+        if output.is_dir():
+            raise UserError(f"--output {output} is a folder. Name a file.")
         if output.exists() and any(isinstance(source, File) and source.path.samefile(output) for source in sources):
             raise UserError(f"--output would replace {output}, which is the input file or one of them. Name another.")
 

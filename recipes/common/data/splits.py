@@ -14,13 +14,17 @@ SPLIT_WORDS = frozendict(
 )
 
 
+def _named_split(name: str, has_rows: bool) -> str | None:
+    """Among prose, only a whole name tells: test-plan.md is no test split."""
+    name = re.sub(r"(hold|held)[ _-]out", r"\1out", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    words = re.split(r"[^a-z]+" if has_rows else r"\.", name)
+    return next(filter(None, (SPLIT_WORDS.get(re.sub("(set)?s?$", "", word)) for word in words)), None)
+
+
 def split_of(relative: Path, has_rows: bool) -> str:
-    """By the innermost name that tells. Among prose, only a whole name does: test-plan.md is no test split."""
-    for part in reversed(relative.parts):
-        for word in re.split(r"[^a-z]+" if has_rows else r"\.", part.lower()):
-            if split := SPLIT_WORDS.get(word.removesuffix("set")):
-                return split
-    return "train"
+    """By the innermost name that holds it out: test/train-00000.parquet is a test file."""
+    named = (_named_split(part, has_rows) for part in reversed(relative.parts))
+    return next((split for split in named if split not in (None, "train")), "train")
 
 
 def choose_split[T](splits: Mapping[T, str], wanted: str, name: str) -> list[T]:

@@ -16,7 +16,7 @@ from typing import IO, Any
 lazy import openpyxl
 lazy import pyarrow
 lazy import pyarrow.parquet
-lazy from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+lazy from openpyxl.cell.cell import WriteOnlyCell
 
 from launcher.errors import UserError
 from launcher.storage import atomic, finite, write_csv
@@ -24,6 +24,7 @@ from recipes.common.data.sources import suffix_of
 
 type Values = dict[str, Any]
 type Rows = Callable[[], Iterator[Values]]
+NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 XLSX_CHARACTERS, XLSX_ROWS = 32_767, 1_048_575
 ROWS_PER_GROUP = 8192
 
@@ -101,7 +102,7 @@ def _write_xlsx(file: IO[bytes], rows: Rows) -> None:
     sheet = book.create_sheet()
 
     def text_cell(text: str) -> Any:
-        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text))
+        cell = WriteOnlyCell(sheet, NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text))
         cell.data_type = "s"  # never a formula or an error code
         return cell
 

@@ -45,6 +45,8 @@ def maps_its_files(spec: BackboneSpec) -> bool:
 def shard_layers(root: Any, spec: BackboneSpec, world: World) -> None:
     """`root` is a Backbone."""
     full, units = spec.tuning == "full", list(root.layers)
+    if spec.quantization != "none":  # experts are not quantised, and a group of sharded weights has one dtype
+        units = [module for name, module in root.named_modules() if name.endswith(".experts")] + units
     table, head = root.model.get_input_embeddings(), root.model.get_output_embeddings()
     if full and (head is None or head.weight is not table.weight):
         units.append(table)  # so that the two tables' gradients are not reduced in one huge buffer

@@ -10,6 +10,7 @@ from recipes.common.text.clock import date_patterns
 from recipes.common.text.encoder import Encoder, common_prefix
 from recipes.common.text.messages import Chat, Message, message
 from recipes.common.text.template import PROBE
+from recipes.common.text.turns import REASONING
 
 
 def _common_suffix(*texts: str) -> str:
@@ -28,7 +29,10 @@ class RenderedForm:
         opening, self.bridge, self.ending = ["", "", *render(question, answer)][-3:]
         with_system = render(message("system", "A"), question, answer)[0]
         # Many templates add more for the last answer than for earlier ones, or for one that is yet to be written.
-        self.answer_header = common_prefix(self.bridge, render(question, for_answer=True)[-1]).rstrip()
+        self.asking = render(question, for_answer=True)[-1]
+        self.answer_header = common_prefix(self.bridge, self.asking).rstrip()
+        with_reasoning = render(question, answer | {REASONING: PROBE})
+        self.reasoning_end = with_reasoning[-2].strip() if len(with_reasoning) == 4 else None
         later = render(message("user", "A"), message("assistant", "B"), question, answer)[0]
         self.question_header = _common_suffix(opening, later)
         self.trims = render(question, message("assistant", f"{PROBE} "))[-1] == self.ending
@@ -59,6 +63,14 @@ class RenderedForm:
             closer in text.rpartition(self.answer_header)[2] for closer in self.closers
         )
 
+    def _with_the_answers_opening(self, body: str) -> str:
+        """Templates for reasoning open an answer that is asked for otherwise than one that holds no reasoning."""
+        before, found, written = body.rpartition(self.asking)
+        marks = (*self.encoder.special.values(), self.answer_header, self.reasoning_end or self.answer_header)
+        if not found or self.asking.strip() == self.bridge.strip() or any(mark in written for mark in marks):
+            return body
+        return before + self.bridge + written
+
     def completed(self, text: str) -> str:
         text = self.start + self._without_start(text)
         for pattern, date in self.dates:
@@ -73,7 +85,7 @@ class RenderedForm:
             and not last.endswith(self.answer_header)
         ):
             return text  # the template closes some turns in its own way, such as a tool call
-        body = text[:end]
+        body = self._with_the_answers_opening(text[:end])
         before_closer = re.match(r"\s*", self.ending)[0]  # type: ignore[index]
         if self.trims and not body.endswith(self.bridge):
             body = body.rstrip()

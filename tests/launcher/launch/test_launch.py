@@ -294,6 +294,18 @@ def test_a_deepspeed_file_is_read_and_flags_win_over_it(plan, tmp_path):
         assert job(REWARD, "--config", tmp_path / "config.yaml", *flags).settings["train"]["max_grad_norm"] == norm
 
 
+def test_a_deepspeed_file_offloads_in_its_older_spelling_and_may_name_only_our_optimizer(plan, tmp_path):
+    def plan_of(**keys):
+        (tmp_path / "zero.json").write_text(json.dumps(keys))
+        return plan(f"{DEEPSPEED}{{deepspeed_config_file: {tmp_path}/zero.json}}\nnum_processes: 2")
+
+    adamw = {"type": "AdamW", "params": {"lr": "auto"}}
+    assert plan_of(zero_optimization={"stage": 2, "cpu_offload": True}, optimizer=adamw).offload
+    for key, kind in (("optimizer", "Lamb"), ("scheduler", "WarmupLR")):
+        with pytest.raises(UserError, match="use the --train flags"):
+            plan_of(**{key: adamw | {"type": kind}})
+
+
 def test_a_query_that_a_card_does_not_support_loses_no_card(monkeypatch):
     nvml = types.ModuleType("pynvml")
     exec(FAKE_NVML, vars(nvml))

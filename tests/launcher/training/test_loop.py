@@ -105,7 +105,9 @@ RECIPE = Recipe("probe", RunSettings, probe)
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["3 6.0", "2 6.0"]
 
 
-@pytest.mark.parametrize(("kind", "quantization"), [("llama", "8bit"), ("llama", "4bit"), ("qwen3_moe", "none")])
+@pytest.mark.parametrize(
+    ("kind", "quantization"), [("llama", "8bit"), ("llama", "4bit"), ("qwen3_moe", "none"), ("qwen3_moe", "4bit")]
+)
 def test_quantised_weights_and_experts_can_be_sharded(kind, quantization, tiny, pairs, tmp_path, sharded):
     flags = [
         "--model.name",

@@ -191,6 +191,17 @@ def test_an_interrupted_overwrite_keeps_the_earlier_run_and_resumes(base, tmp_pa
     assert not (run / run_folder.REPLACEMENT).exists() and not (run / "checkpoints").exists()
 
 
+def test_resuming_with_other_settings_never_replaces_a_finished_run(base, tmp_path, monkeypatch):
+    train(REWARD, tmp_path, *base)
+    before = contents(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        patch.setattr(memory, "check_fits", lambda *_: (_ for _ in ()).throw(Stop("Interrupted.", 130)))
+        train(REWARD, tmp_path, *base, *LORA, "--overwrite")
+    with pytest.raises(UserError, match="--seed was"):
+        train(REWARD, tmp_path, *base, *LORA, "--resume", "--seed", 7)
+    assert contents(tmp_path) == before
+
+
 def test_a_dead_rank_ends_the_job_with_its_cause(base, tmp_path):
     process = start("-m", REWARD, "--gpu_ids", "0,1", *base, *LORA, "--train.max_steps", 9999, "--output_dir", tmp_path)
     wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size, process)

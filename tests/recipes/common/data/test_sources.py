@@ -4,7 +4,7 @@ from helpers import CAUSAL, REWARD, here, train
 
 from launcher.errors import UserError
 from recipes.causal_lm.data.documents import TEXT_SUFFIXES
-from recipes.common.data.sources import find_sources
+from recipes.common.data.sources import File, check_not_input, find_sources
 
 
 def found(folder, names, split, pattern=""):
@@ -19,6 +19,11 @@ def found(folder, names, split, pattern=""):
     ("names", "trained", "tested"),
     [
         ("train/a.jsonl test/a.jsonl", "train/a.jsonl", "test/a.jsonl"),
+        ("train/train-0.jsonl test/train-0.jsonl", "train/train-0.jsonl", "test/train-0.jsonl"),
+        *(
+            (f"a.jsonl {name}.jsonl", "a.jsonl", f"{name}.jsonl")
+            for name in ("tests/a", "testData", "pairsTest", "held_out", "hold-out")
+        ),
         ("pairs.jsonl test.jsonl", "pairs.jsonl", "test.jsonl"),
         ("a_train.csv a-Test.csv contest.csv a.dev.csv", "a_train.csv contest.csv", "a-Test.csv"),
         (
@@ -60,3 +65,16 @@ def test_a_run_names_an_encoding_that_is_not_utf8_also_from_the_cache(program, l
     for _ in range(2):
         here(program, "--model.name", llama, "--data.train", tmp_path / "a.csv", "--dry_run")
         assert "read as Windows-1252" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rare", ["€", "\u200b", "™", "é", "→"])
+def test_utf8_is_never_taken_for_another_encoding(rare, tmp_path):
+    for text in (f"It costs {rare}0.\n" * 50, rare + "All the rest is plain.\n" * 1000):
+        (tmp_path / "a.txt").write_text(text)
+        with File(tmp_path / "a.txt").open(None) as file:
+            assert file.read() == text
+
+
+def test_a_folder_is_refused_as_output_before_any_work(tmp_path):
+    with pytest.raises(UserError, match="is a folder"):
+        check_not_input([], tmp_path)

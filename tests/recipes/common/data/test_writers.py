@@ -47,3 +47,8 @@ def test_odd_values_do_not_cost_the_file(suffix, tmp_path):
 def test_what_a_format_cannot_hold_is_refused_beforehand(tmp_path):
     with pytest.raises(UserError, match="Row 1 does not fit"):
         writers.check_writable(tmp_path / "a.xlsx", [{"text": "a" * 40_000}])
+
+
+def test_a_workbook_opens_whatever_its_texts_hold(tmp_path):
+    book = openpyxl.load_workbook(written(tmp_path / "a.xlsx", [{"text": "a\x00\uffffb"}]))
+    assert book.active["A2"].value == "a_x0000__xFFFF_b"

@@ -1,11 +1,14 @@
 """What a run saves loads in plain peft and in plain transformers, with the same results."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import CAUSAL, train
 from peft import PeftModel
-from tiny_models import build_tokenizer
+from tiny_models import TEMPLATE, build_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from recipes.causal_lm.task import LanguageRecord, summed_loss
@@ -66,3 +69,14 @@ def test_an_end_tokens_rows_get_pefts_gradients_and_reach_the_export(kind, tiny,
 def test_only_an_end_token_that_the_model_does_not_know_is_trained(llama):
     spec = BackboneSpec(find_base_model(str(llama), None, llama), "fp32", "lora", language_model=True)
     assert [with_end_token_trained(spec, id_).trained_tokens for id_ in (1, 2)] == [(), (2,)]
+
+
+def test_a_run_that_starts_from_trained_rows_goes_on_training_them(llama, tmp_path):
+    (tmp_path / "chatml.jinja").write_text(TEMPLATE.replace("{{ eos_token }}", "<|turn|>"))
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat))
+    (tmp_path / "prose.txt").write_text("Some words. " * 20)
+    flags = ["--model.name", llama, "--model.chat_template", tmp_path / "chatml.jinja"]
+    train(CAUSAL, tmp_path / "a", *flags, "--data.train", tmp_path / "chats.jsonl")
+    train(CAUSAL, tmp_path / "b", "--model.init_from", tmp_path / "a", "--data.train", tmp_path / "prose.txt")
+    assert SavedModel.of(tmp_path / "b", LanguageRecord).record.backbone.trained_tokens == (2,)

@@ -1,10 +1,12 @@
 """A conversation has the same tokens as messages, as rendered text and as a rollout, on any day."""
 
+import chat_templates
 import pytest
 from tiny_models import TEMPLATE, build_tokenizer
 
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, message
+from recipes.common.text.turns import REASONING
 from recipes.reward.data.encoding import RowEncoder
 
 DATED = """{% macro today() %}Current date: {{ strftime_now("%d %B %Y") }}{% endmacro %}
@@ -41,6 +43,17 @@ def test_messages_text_and_rollouts_are_the_same_tokens(name, answer, limit):
     forms.append(Chat([message("user", prompt), message("assistant", written)]))
     expected = ids(rows, Chat(chat))
     assert [rows.encoder.decode(ids(rows, form)) for form in forms] == [rows.encoder.decode(expected)] * len(forms)
+
+
+@pytest.mark.parametrize("family", chat_templates.TEMPLATES)
+def test_a_rollout_is_its_messages_under_templates_for_reasoning(family):
+    encoder, asked = chat_templates.encoder_like(family), [message("user", "A prime?")]
+    rows, prompt = RowEncoder(encoder, 2000, 600), encoder.render(Chat(asked), for_answer=True)
+    plain = {"gpt-oss": "<|final|>Seven.", "gemma3": " Seven.", "mistral": " Seven."}.get(family, "Seven.")
+    expected = encoder.decode(ids(rows, Chat([*asked, message("assistant", "Seven.")])))
+    assert encoder.decode(ids(rows, prompt + plain)) == expected
+    whole = encoder.render(Chat([*asked, message("assistant", "Seven.") | {REASONING: "Odd."}]))
+    assert encoder.decode(ids(rows, whole)) == whole
 
 
 def test_the_clock_stands_still_also_in_a_saved_tokenizer(tmp_path):
