@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
