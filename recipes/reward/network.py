@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ def saved_rows(saved: SavedModel[RewardRecord], spec: BackboneSpec, max_length: 
     return RowEncoder(saved.encoder(), max_length, vocabulary, saved.details.truncation)
 
 
-def trained_fingerprint(saved: SavedModel[RewardRecord], spec: BackboneSpec) -> str | None:
+def trained_fingerprint(saved: SavedModel[Any], spec: BackboneSpec) -> str | None:
     """Of what the run has changed in its backbone, if anything."""
     files = [saved.folder / name for name in (ADAPTER, WEIGHTS) if (saved.folder / name).is_file()]
     return digest([file_digest(path) for path in files], spec.tuning, spec.lora.alpha) if files else None
