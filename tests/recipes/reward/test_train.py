@@ -61,7 +61,7 @@ def base(llama, pairs):
 
 def test_features_are_computed_once_for_each_thing_that_changes_them(base, tiny, tmp_path, monkeypatch):
     loads, original = [], backbone.load_model
-    monkeypatch.setattr(backbone, "load_model", lambda *arguments: loads.append(1) or original(*arguments))
+    monkeypatch.setattr(backbone, "load_model", lambda *args, **options: loads.append(1) or original(*args, **options))
 
     def loaded(*flags):
         loads.clear()
