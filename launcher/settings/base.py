@@ -66,7 +66,7 @@ NumberMap = Annotated[dict[str, float], BeforeValidator(_as_mapping)]
 
 def _installed(tracker: str) -> str:
     if tracker != "wandb" and not importlib.util.find_spec(tracker):
-        raise ValueError(f"{tracker} is missing. Run: pip install 'reward-launcher[{tracker}]'")
+        raise ValueError(f"{tracker} is missing. Run: pip install {tracker}")
     return tracker
 
 

@@ -79,7 +79,7 @@ def peer(
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("text", type=Path, help="a long UTF-8 text, from which prompts are cut")
-    flags.add_argument("--prompts", type=int, default=2)
+    flags.add_argument("--prompts", type=int, default=1)
     flags.add_argument("--tokens", type=int, default=64, help="of each answer")
     flags.add_argument("--batch", type=int, default=8, help="prompts in each of the peer's calls")
     flags.add_argument("--scoring_batch", type=int, help="of the peer's pipeline (default: 1 on a CPU, 16 on a GPU)")

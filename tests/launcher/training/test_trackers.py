@@ -1,13 +1,17 @@
 """TensorBoard and MLflow."""
 
+import os
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
-from helpers import CAUSAL, job, losses, train
+from helpers import CAUSAL, job, losses, summary, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.errors import UserError
+from launcher.training.tracking import Tracker
+from recipes.causal_lm.settings import CausalSettings
 
 
 @pytest.fixture
@@ -33,6 +37,16 @@ def test_both_get_the_curves_and_no_text_or_folder(flags, llama, tmp_path, monke
     events = next(run.glob("tensorboard/events*")).read_bytes()
     assert llama.name.encode() in events and b"secret" not in events and bytes(llama.parent) not in events
 
+    settings = CausalSettings(output_dir=run, log_with="mlflow", train={"micro_batch_tokens": 7})
+    resumed = Tracker(SimpleNamespace(is_main_process=True))
+    resumed.start(settings, run, summary(run)["wandb_id"])
+    resumed.log({"step": 4, "train/loss": 1.5, "validation/a+b.jsonl": 1.0})
+    resumed.finish({}, failed=True)
+    with closing(sqlite3.connect(run / "mlflow/mlflow.db")) as store:
+        assert store.execute("select status from runs").fetchall() == [("FAILED",)]
+        assert sorted(store.execute("select value from metrics where step = 4")) == [(1.0,), (1.5,)]
+    assert "MLFLOW_TRACKING_URI" not in os.environ  # a sweep's next trial would log here
+
     train(CAUSAL, run, *flags, "--overwrite", "--log_with", "none")
     assert not (run / "mlflow").exists() and not (run / "tensorboard").exists()
 
@@ -50,5 +64,5 @@ def test_trackers_are_no_part_of_the_experiment(flags, tmp_path, monkeypatch):
         train(CAUSAL, tmp_path / name, *flags, "--log_with", name)
     assert (tmp_path / "none/settings.yaml").read_text() == (tmp_path / "tensorboard/settings.yaml").read_text()
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    with pytest.raises(UserError, match=r"pip install 'reward-launcher\[mlflow\]'"):
+    with pytest.raises(UserError, match="pip install mlflow"):
         job(CAUSAL, "--log_with", "mlflow")
