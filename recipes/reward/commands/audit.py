@@ -14,7 +14,7 @@ from recipes.common.data.rows import Row
 from recipes.common.data.sources import Source, check_not_input, find_sources
 from recipes.common.data.writers import check_writable
 from recipes.common.model.saved import SavedModel, chosen_precision
-from recipes.reward.commands.output import rows_output, with_columns
+from recipes.common.output import rows_output, with_columns
 from recipes.reward.data.account import show_account
 from recipes.reward.data.examples import Examples
 from recipes.reward.data.load import SAMPLE, weighted

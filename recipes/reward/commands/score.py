@@ -1,7 +1,7 @@
 """The `score` command: each row again, in order, with its scores."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from recipes.common.data.accounts import show_encodings
 from recipes.common.data.rows import BrokenRow, Skipped
 from recipes.common.data.sources import check_not_input, find_sources, unusual_encodings
 from recipes.common.data.writers import check_writable
-from recipes.reward.commands.output import Writer, encoded_requests, rows_output, with_columns
-from recipes.reward.data.encoding import Encoded
+from recipes.common.output import Writer, rows_output, with_columns
+from recipes.reward.data.encoding import Encoded, RowEncoder
 from recipes.reward.data.prepare import ROWS_PER_CHUNK
 from recipes.reward.data.records import Steps
 from recipes.reward.data.unlabelled import Request, read_requests
@@ -62,6 +62,11 @@ def _add_doubts(model: RewardModel, run: str) -> None:
 def score(settings: ScoreSettings, world: World) -> None:
     with rows_output(settings.output, world) as writer:
         _score(settings, world, writer)
+
+
+def encoded_requests(chunk: Sequence[Request], rows: RowEncoder, *, together: bool) -> list[list[Encoded] | BrokenRow]:
+    sound = iter(rows.encode([request.texts for request in chunk if not request.problem], together=together))
+    return [request.problem or next(sound) for request in chunk]
 
 
 def _checked_rows(requests: Iterator[Request], model: RewardModel, skipped: Skipped) -> Iterator[dict[str, Any]]:

@@ -17,8 +17,9 @@ from recipes.common.data.arrays import offsets, ranges
 from recipes.common.data.rows import BrokenRow, Skipped
 from recipes.common.data.sources import check_not_input, find_sources
 from recipes.common.data.writers import check_writable
+from recipes.common.output import rows_output, with_columns
 from recipes.reward.commands.cached import features_of
-from recipes.reward.commands.output import encoded_requests, rows_output, with_columns
+from recipes.reward.commands.score import encoded_requests
 from recipes.reward.data.encoding import Encoded
 from recipes.reward.data.prepare import ROWS_PER_CHUNK
 from recipes.reward.data.unlabelled import Request, read_requests
