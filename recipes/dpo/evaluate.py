@@ -12,18 +12,18 @@ from launcher.runtime.passes import PassRunner
 from launcher.runtime.world import World
 from launcher.storage import write_json
 from recipes.common.data.sources import check_not_input, find_sources
-from recipes.common.feedback.answers import Answers, as_preferences
-from recipes.common.feedback.likelihoods import cached_likelihoods
+from recipes.common.feedback.account import row_counts, show_account
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
+from recipes.common.feedback.prepare import prepare
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.likelihood import most_tokens
 from recipes.common.model.saved import LanguageRecord, SavedModel, chosen_precision, model_folder
+from recipes.common.rewards.answers import Answers, as_preferences
+from recipes.common.rewards.likelihoods import cached_likelihoods
 from recipes.dpo.settings import DpoLossSettings, EvaluateSettings
 from recipes.dpo.task import DpoRecord, answered, judgement
-from recipes.reward.data.account import row_counts, show_account
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.prepare import prepare
 from recipes.reward.network import trained_fingerprint
-from recipes.reward.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 
 
 def evaluate(settings: EvaluateSettings, world: World) -> None:

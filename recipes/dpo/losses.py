@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from recipes.common.rewards.losses import Objective, Targets
 from recipes.dpo.settings import DpoLossSettings
-from recipes.reward.losses import Objective, Targets
 from recipes.reward.settings import LossSettings
 
 

@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from launcher.settings.base import Folder, Goal, Location, Section, option
 from recipes.causal_lm.settings import CausalModelSettings
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.settings import SavedRunSettings, TextRunSettings
-from recipes.reward.data.settings import FeedbackSettings
 from recipes.reward.settings import RewardDataSettings
 
 LEARNING_RATES = frozendict(lora=5e-5, full=1e-6)

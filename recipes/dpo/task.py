@@ -9,17 +9,17 @@ from torch import Tensor
 
 from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
-from recipes.common.feedback.answers import AnswerBatch, Answers
-from recipes.common.feedback.likelihoods import AnsweredTexts
+from recipes.common.feedback.examples import Examples
+from recipes.common.feedback.records import Kind
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.saved import LanguageRecord
 from recipes.common.packing.tree_layout import to_device
+from recipes.common.rewards.answers import AnswerBatch, Answers
+from recipes.common.rewards.likelihoods import AnsweredTexts
+from recipes.common.rewards.losses import Targets, credits
+from recipes.common.rewards.metrics import Judgement
 from recipes.dpo.losses import DirectObjective
 from recipes.dpo.settings import DpoLossSettings
-from recipes.reward.data.examples import Examples
-from recipes.reward.data.records import Kind
-from recipes.reward.evaluation.metrics import Judgement
-from recipes.reward.losses import Targets, credits
 from recipes.reward.task import outputs_in_order, workload
 
 CPU = torch.device("cpu")

@@ -13,19 +13,19 @@ from launcher.statistics import write_row_scores
 from launcher.training.loop import train
 from launcher.training.run import show_settings
 from launcher.training.schedule import Schedule
-from recipes.common.feedback.answers import Answers, as_preferences, mean_ratings
-from recipes.common.feedback.likelihoods import AnsweredTexts, cached_likelihoods
+from recipes.common.feedback.account import show_checks
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.load import load_data, shared_prompts
+from recipes.common.feedback.records import Kind
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.likelihood import most_tokens
 from recipes.common.model.saved import LanguageRecord, save_backbone
 from recipes.common.opening import open_model, open_run
+from recipes.common.rewards.answers import Answers, as_preferences, mean_ratings
+from recipes.common.rewards.likelihoods import AnsweredTexts, cached_likelihoods
 from recipes.dpo.settings import DpoSettings
 from recipes.dpo.task import DpoRecord, DpoTask
-from recipes.reward.data.account import show_checks
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.load import load_data, shared_prompts
-from recipes.reward.data.records import Kind
 from recipes.reward.network import trained_fingerprint
 from recipes.reward.task import workload
 

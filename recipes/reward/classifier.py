@@ -13,15 +13,15 @@ lazy from transformers import AutoModelForSequenceClassification
 
 from launcher.errors import UserError
 from launcher.settings.base import Precision
+from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec, load_pretrained
 from recipes.common.packing.trees import pad
+from recipes.common.rewards.readout import Readout
 from recipes.common.settings import ModelSettings
 from recipes.common.text.encoder import Encoder, load_tokenizer
-from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.network import HeadOnBackbone
-from recipes.reward.readout import Readout
 
 
 class PairEncoder(Encoder):

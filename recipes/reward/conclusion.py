@@ -15,18 +15,18 @@ from launcher.run_folder import REPORT
 from launcher.settings.base import without_folders
 from launcher.statistics import RowScores, write_row_scores
 from launcher.training.run import Run
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.load import Data
+from recipes.common.feedback.records import Kind
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import save_backbone
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.load import Data
-from recipes.reward.data.records import Kind
+from recipes.common.rewards.metrics import Judgement
+from recipes.common.rewards.readout import Readout
 from recipes.reward.evaluation.curve import learning_curve
 from recipes.reward.evaluation.length import LengthTrend
-from recipes.reward.evaluation.metrics import Judgement
 from recipes.reward.evaluation.report import Heading, write_report
 from recipes.reward.linear.selection import LinearHead
 from recipes.reward.network import DOUBTS, HEAD, RewardRecord
-from recipes.reward.readout import Readout
 from recipes.reward.task import BackboneTask, RewardTask
 
 

@@ -20,17 +20,17 @@ from launcher.runtime.passes import PassRunner
 from launcher.runtime.world import World
 from launcher.settings.base import Precision, default_cache_dir
 from recipes.common.data.rows import BrokenRow
+from recipes.common.feedback import texts as row_texts
+from recipes.common.feedback.encoding import Encoded, RowEncoder
+from recipes.common.feedback.records import Text
 from recipes.common.model.saved import SavedModel, chosen_precision, model_folder
 from recipes.common.packing.trees import related_groups
+from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.readout import Header, answer_header, answer_lengths
 from recipes.common.text.messages import Message
 from recipes.reward.classifier import Network, load_classifier
-from recipes.reward.data import texts as row_texts
-from recipes.reward.data.encoding import Encoded, RowEncoder
-from recipes.reward.data.records import Text
 from recipes.reward.evaluation.length import LengthTrend
-from recipes.reward.losses import Objective
 from recipes.reward.network import DOUBTS, HEAD, HeadOnBackbone, RewardRecord, is_stock_model, saved_rows
-from recipes.reward.readout import Header, answer_header, answer_lengths
 from recipes.reward.settings import ScoringSettings
 
 Prompt = str | list[Message]

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from launcher.run_folder import SUMMARY
 from launcher.storage import digest, file_digest
+from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import ADAPTER, WEIGHTS, RecipeRecord, SavedModel, model_folder
+from recipes.common.rewards.readout import Readout, answer_header
 from recipes.common.settings import Truncation
-from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.evaluation.length import LengthTrend
-from recipes.reward.readout import Readout, answer_header
 
 HEAD = "head.safetensors"
 DOUBTS = "uncertainty/doubts.safetensors"

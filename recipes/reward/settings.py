@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from launcher.settings.base import Folder, Goal, Location, NumberMap, Section, TrainSettings, option
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.settings import (
     DataSettings,
     FileSettings,
@@ -15,7 +16,6 @@ from recipes.common.settings import (
     Truncation,
     Tuning,
 )
-from recipes.reward.data.settings import FeedbackSettings
 
 LEARNING_RATES = frozendict(linear=1e-3, lora=2e-4, full=1e-5)
 ROW_FORMATS = ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: standard output)"

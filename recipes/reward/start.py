@@ -9,15 +9,15 @@ lazy from transformers import AutoModelForSequenceClassification, AutoModelForTo
 from launcher import console
 from launcher.errors import UserError
 from launcher.runtime.world import World
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.overlap.leaks import TrainedTexts
 from recipes.common.model.base_model import BaseModel
 from recipes.common.model.loading import load_pretrained
 from recipes.common.model.saved import SavedModel
 from recipes.common.opening import Opening
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.linear.features import candidate_layers
+from recipes.common.rewards.features import candidate_layers
+from recipes.common.rewards.readout import Readout, answer_header
 from recipes.reward.network import HEAD, RewardRecord, is_stock_model
-from recipes.reward.overlap.leaks import TrainedTexts
-from recipes.reward.readout import Readout, answer_header
 from recipes.reward.settings import RewardSettings
 
 

@@ -12,14 +12,14 @@ from launcher import console
 from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
 from recipes.common.data.arrays import offsets
+from recipes.common.feedback.examples import Examples
+from recipes.common.feedback.load import Data
 from recipes.common.model.backbone import Backbone, Batch, DividedBatch
 from recipes.common.model.memory import Workload
-from recipes.reward.data.examples import Examples
-from recipes.reward.data.load import Data
-from recipes.reward.evaluation.metrics import Judgement
+from recipes.common.rewards.features import Features
+from recipes.common.rewards.losses import Objective, Targets, credits
+from recipes.common.rewards.metrics import Judgement
 from recipes.reward.linear.chunks import HOST_BYTES
-from recipes.reward.linear.features import Features
-from recipes.reward.losses import Objective, Targets, credits
 
 
 class Head(nn.Module):

@@ -13,21 +13,21 @@ from launcher.runtime.world import World
 from launcher.training.loop import train
 from launcher.training.run import Run, show_settings
 from recipes.common import format_1
+from recipes.common.feedback.account import show_checks
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.load import Data, load_data, shared_prompts
+from recipes.common.feedback.overlap.leaks import TrainedTexts
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.opening import open_model, open_run
+from recipes.common.rewards.features import Features, with_shallower
+from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.readout import Readout
 from recipes.reward.conclusion import Outcome, conclude
-from recipes.reward.data.account import show_checks
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.load import Data, load_data, shared_prompts
-from recipes.reward.linear.features import Features, with_shallower
 from recipes.reward.linear.frozen import frozen_features
 from recipes.reward.linear.selection import HeadChoice, LinearHead
-from recipes.reward.losses import Objective
 from recipes.reward.network import RewardRecord
-from recipes.reward.overlap.leaks import TrainedTexts
-from recipes.reward.readout import Readout
 from recipes.reward.settings import RewardSettings
 from recipes.reward.start import Start, find_start, readout_to_try, with_stock_start_as_base
 from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask, workload

@@ -6,7 +6,7 @@ from typing import Any
 from harness import Bench, compare, parser
 from reward import BATCH_SIZE, encoded, our_flags
 
-from recipes.common.feedback.answers import Answers
+from recipes.common.rewards.answers import Answers
 
 
 def tokenise_for_peer(bench: Bench, data: str, rows: int) -> list[dict[str, list[int]]]:

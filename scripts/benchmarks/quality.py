@@ -22,18 +22,18 @@ from launcher.run_folder import SETTINGS, read_summary
 from launcher.runtime.world import join
 from launcher.settings.parse import read_yaml
 from launcher.statistics import wilson_interval
+from recipes.common.feedback.load import load_data
+from recipes.common.feedback.split import prompt_groups, shuffled_places
 from recipes.common.model.saved import SavedModel
-from recipes.reward.data.load import load_data
-from recipes.reward.data.split import prompt_groups, shuffled_places
-from recipes.reward.evaluation.metrics import Judgement
-from recipes.reward.linear.features import Features
+from recipes.common.rewards.features import Features
+from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.metrics import Judgement
+from recipes.common.rewards.readout import Readout
+from recipes.common.rewards.store import FeatureStore
 from recipes.reward.linear.picking import pick
 from recipes.reward.linear.selection import HeadChoice
-from recipes.reward.linear.store import FeatureStore
 from recipes.reward.linear.suspicion import suspicions_of
-from recipes.reward.losses import Objective
 from recipes.reward.network import RewardRecord, saved_rows
-from recipes.reward.readout import Readout
 from recipes.reward.settings import RewardSettings
 
 OBJECTIVE = Objective(torch.ones(1), torch.ones(1))

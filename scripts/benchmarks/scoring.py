@@ -11,8 +11,8 @@ import httpx
 from harness import Bench, parser
 
 from launcher.runtime.world import join
+from recipes.common.feedback.texts import single_text
 from recipes.reward import RewardModel
-from recipes.reward.data.texts import single_text
 from recipes.reward.settings import ScoringSettings
 
 CLIENTS = 32

@@ -1,1 +1,1 @@
-"""From feedback layouts to examples, and what recipes that learn from feedback share."""
+"""From feedback layouts to examples and their splits."""

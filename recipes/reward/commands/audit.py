@@ -13,20 +13,20 @@ from launcher.settings.parse import read_yaml
 from recipes.common.data.rows import Row
 from recipes.common.data.sources import Source, check_not_input, find_sources
 from recipes.common.data.writers import check_writable
+from recipes.common.feedback.account import show_account
+from recipes.common.feedback.examples import Examples
+from recipes.common.feedback.load import SAMPLE, weighted
+from recipes.common.feedback.prepare import prepare
+from recipes.common.feedback.reading import RecordReader
 from recipes.common.model.saved import SavedModel, chosen_precision
 from recipes.common.output import rows_output, with_columns
-from recipes.reward.data.account import show_account
-from recipes.reward.data.examples import Examples
-from recipes.reward.data.load import SAMPLE, weighted
-from recipes.reward.data.prepare import prepare
-from recipes.reward.data.reading import RecordReader
-from recipes.reward.linear.features import Features
+from recipes.common.rewards.features import Features
+from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.readout import Readout
 from recipes.reward.linear.frozen import frozen_features
 from recipes.reward.linear.selection import HeadChoice
 from recipes.reward.linear.suspicion import suspicions_of
-from recipes.reward.losses import Objective
 from recipes.reward.network import RewardRecord, saved_rows
-from recipes.reward.readout import Readout
 from recipes.reward.settings import AuditSettings, RewardSettings
 from recipes.reward.start import has_stock_head, stock_head
 

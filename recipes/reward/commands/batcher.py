@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from launcher.runtime.batching import micro_batches
+from recipes.common.feedback.encoding import Encoded
 from recipes.common.packing.trees import related_groups
-from recipes.reward.data.encoding import Encoded
 from recipes.reward.model import RewardModel
 
 PASSES_PER_ROUND = 4

@@ -6,12 +6,12 @@ import numpy as np
 
 from launcher.runtime.world import World
 from recipes.common.data.sources import Source
-from recipes.reward.data.account import show_account
-from recipes.reward.data.prepare import prepare
+from recipes.common.feedback.account import show_account
+from recipes.common.feedback.prepare import prepare
+from recipes.common.rewards.features import Extraction, Features, Texts, fill
+from recipes.common.rewards.metrics import Judgement
+from recipes.common.rewards.store import FeatureStore
 from recipes.reward.evaluation.length import LengthTrend
-from recipes.reward.evaluation.metrics import Judgement
-from recipes.reward.linear.features import Extraction, Features, Texts, fill
-from recipes.reward.linear.store import FeatureStore
 from recipes.reward.model import RewardModel
 from recipes.reward.network import trained_fingerprint
 from recipes.reward.settings import MeasuringSettings, ScoringSettings

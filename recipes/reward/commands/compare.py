@@ -12,13 +12,13 @@ from launcher.statistics import paired_test
 from launcher.storage import write_json
 from recipes.common.data.accounts import quoted
 from recipes.common.data.sources import check_not_input, find_sources
+from recipes.common.feedback.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.common.model.saved import SavedModel
 from recipes.common.packing.trees import common_length
+from recipes.common.rewards.metrics import Judgement
 from recipes.common.text.encoder import Encoder
 from recipes.reward.commands.cached import measure
-from recipes.reward.evaluation.metrics import Judgement
 from recipes.reward.network import RewardRecord, is_stock_model
-from recipes.reward.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.reward.settings import CompareSettings
 
 ROWS_SHOWN = 5

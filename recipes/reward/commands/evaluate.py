@@ -11,11 +11,11 @@ from launcher.runtime.world import World
 from launcher.settings.base import without_folders
 from launcher.storage import is_stream, write_json
 from recipes.common.data.sources import Source, check_not_input, find_sources
+from recipes.common.feedback.account import row_counts
+from recipes.common.feedback.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.reward.commands.cached import measure
-from recipes.reward.data.account import row_counts
 from recipes.reward.evaluation.benchmarks import benchmark_scores
 from recipes.reward.evaluation.report import Heading, write_report
-from recipes.reward.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.reward.settings import EvaluateSettings
 
 GENERATOR = "reward-launcher evaluate"

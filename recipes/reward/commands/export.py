@@ -14,12 +14,12 @@ from launcher.errors import UserError
 from launcher.run_folder import read_summary
 from launcher.runtime.world import DTYPES, World
 from launcher.storage import atomic
+from recipes.common.feedback.records import Steps, Text
 from recipes.common.model.exporting import check_export_target, stock_config, write_stock_model
 from recipes.common.model.saved import SavedModel
 from recipes.common.settings import ExportSettings
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, message
-from recipes.reward.data.records import Steps, Text
 from recipes.reward.model import RewardModel
 from recipes.reward.network import HeadOnBackbone, RewardRecord
 

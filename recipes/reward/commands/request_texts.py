@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from recipes.common.data.rows import BrokenRow, as_text
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.records import Text
 from recipes.common.text.messages import chat_of, required_messages
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.records import Text
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -14,11 +14,11 @@ from recipes.common.data.accounts import show_encodings
 from recipes.common.data.rows import BrokenRow, Skipped
 from recipes.common.data.sources import check_not_input, find_sources, unusual_encodings
 from recipes.common.data.writers import check_writable
+from recipes.common.feedback.encoding import Encoded, RowEncoder
+from recipes.common.feedback.prepare import ROWS_PER_CHUNK
+from recipes.common.feedback.records import Steps
+from recipes.common.feedback.unlabelled import Request, read_requests
 from recipes.common.output import Writer, rows_output, with_columns
-from recipes.reward.data.encoding import Encoded, RowEncoder
-from recipes.reward.data.prepare import ROWS_PER_CHUNK
-from recipes.reward.data.records import Steps
-from recipes.reward.data.unlabelled import Request, read_requests
 from recipes.reward.model import RewardModel
 from recipes.reward.network import HeadOnBackbone
 from recipes.reward.settings import ScoreSettings

@@ -17,19 +17,19 @@ from recipes.common.data.arrays import offsets, ranges
 from recipes.common.data.rows import BrokenRow, Skipped
 from recipes.common.data.sources import check_not_input, find_sources
 from recipes.common.data.writers import check_writable
+from recipes.common.feedback.encoding import Encoded
+from recipes.common.feedback.overlap.groups import group_prompts
+from recipes.common.feedback.overlap.hashes import PromptHashes, content_hash, prompt_hashes, token_hash
+from recipes.common.feedback.overlap.leaks import TrainedTexts
+from recipes.common.feedback.prepare import ROWS_PER_CHUNK
+from recipes.common.feedback.unlabelled import Request, read_requests
 from recipes.common.output import rows_output, with_columns
+from recipes.common.rewards.features import Features, Texts
 from recipes.reward.commands.cached import features_of
 from recipes.reward.commands.score import encoded_requests
-from recipes.reward.data.encoding import Encoded
-from recipes.reward.data.prepare import ROWS_PER_CHUNK
-from recipes.reward.data.unlabelled import Request, read_requests
-from recipes.reward.linear.features import Features, Texts
 from recipes.reward.linear.picking import pick, worth
 from recipes.reward.linear.selection import DOUBTS
 from recipes.reward.model import RewardModel
-from recipes.reward.overlap.groups import group_prompts
-from recipes.reward.overlap.hashes import PromptHashes, content_hash, prompt_hashes, token_hash
-from recipes.reward.overlap.leaks import TrainedTexts
 from recipes.reward.settings import SelectSettings
 
 

@@ -21,9 +21,9 @@ from launcher import console
 from launcher.errors import UserError, optional_import
 from launcher.runtime.world import World
 from recipes.common.data.rows import BrokenRow
+from recipes.common.feedback.records import Text
 from recipes.reward.commands.batcher import Batcher
 from recipes.reward.commands.request_texts import Rollouts, strings, vllm_texts
-from recipes.reward.data.records import Text
 from recipes.reward.model import RewardModel
 from recipes.reward.settings import ServeSettings
 

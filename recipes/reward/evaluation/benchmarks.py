@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from recipes.reward.data.records import Kind
-from recipes.reward.evaluation.benchmark_rows import JUDGEBENCH, JUDGEBENCH_CATEGORIES, RM_BENCH, RM_BENCH_DOMAINS
-from recipes.reward.evaluation.metrics import Judgement, top_credit
+from recipes.common.feedback.records import Kind
+from recipes.common.rewards.benchmark_rows import JUDGEBENCH, JUDGEBENCH_CATEGORIES, RM_BENCH, RM_BENCH_DOMAINS
+from recipes.common.rewards.metrics import Judgement, top_credit
 
 # Each subset's published weight in its section. math-prm has 447 rows, but counts as much as all the code.
 SECTIONS = frozendict(

@@ -4,9 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from launcher.statistics import paired_test
-from recipes.reward.data.examples import Examples
-from recipes.reward.evaluation.metrics import Judgement
-from recipes.reward.losses import Objective
+from recipes.common.feedback.examples import Examples
+from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.metrics import Judgement
 
 LEAST_GAIN = 0.002  # in loss
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipes.reward.evaluation.metrics import Judgement
+from recipes.common.rewards.metrics import Judgement
 
 
 @dataclass(frozen=True)

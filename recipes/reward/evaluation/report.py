@@ -14,10 +14,10 @@ lazy from matplotlib.figure import Figure
 
 from launcher.console import rows_with_intervals
 from launcher.storage import atomic
+from recipes.common.feedback.records import Kind
 from recipes.common.packing.trees import common_length
+from recipes.common.rewards.metrics import Judgement
 from recipes.common.text.encoder import Encoder
-from recipes.reward.data.records import Kind
-from recipes.reward.evaluation.metrics import Judgement
 
 MISTAKES, MOST_POINTS, MOST_CHARACTERS = 10, 1000, 1500
 BLUE, ORANGE = "#2166ac", "#d6604d"

@@ -11,9 +11,9 @@ from torch import Tensor
 from launcher.runtime.batching import micro_batches
 from launcher.runtime.world import World
 from recipes.common.data.arrays import offsets, ranges
-from recipes.reward.data.examples import Examples
-from recipes.reward.linear import features as cached
-from recipes.reward.losses import Targets
+from recipes.common.feedback.examples import Examples
+from recipes.common.rewards import features as cached
+from recipes.common.rewards.losses import Targets
 
 # What stays in memory between passes, in the features' own dtype. The rest is read again.
 DEVICE_BYTES, HOST_BYTES = 2**30, 2**31

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recipes.common.rewards.losses import Objective, Targets
 from recipes.reward.linear.chunks import Chunks
 from recipes.reward.linear.solver import minimize
-from recipes.reward.losses import Objective, Targets
 
 FOLDS = 5
 STRENGTHS = tuple(10 ** (exponent / 2) for exponent in range(3, -9, -1))

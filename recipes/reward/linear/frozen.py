@@ -6,14 +6,14 @@ from dataclasses import replace
 from launcher.runtime.cuda import release_memory
 from launcher.runtime.passes import PassRunner
 from launcher.runtime.world import World
+from recipes.common.feedback.examples import Examples
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import SavedModel
-from recipes.reward.data.examples import Examples
-from recipes.reward.linear.features import Extraction, Extractor, Texts, fill
-from recipes.reward.linear.store import FeatureStore
+from recipes.common.rewards.features import Extraction, Extractor, Texts, fill
+from recipes.common.rewards.readout import Readout
+from recipes.common.rewards.store import FeatureStore
 from recipes.reward.network import RewardRecord, trained_fingerprint
-from recipes.reward.readout import Readout
 from recipes.reward.settings import RewardSettings
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from launcher import console
 from launcher.runtime.world import World
-from recipes.reward.data.examples import Examples
-from recipes.reward.data.records import Kind
-from recipes.reward.data.split import folds, shuffled_places
+from recipes.common.feedback.examples import Examples
+from recipes.common.feedback.records import Kind
+from recipes.common.feedback.split import folds, shuffled_places
+from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.readout import Channel, Readout
 from recipes.reward.linear.chunks import Chunks, FeatureSource
 from recipes.reward.linear.fit import FOLDS, LinearFit, PathPoint
-from recipes.reward.losses import Objective
-from recipes.reward.readout import Channel, Readout
 
 DOUBTS = 256
 CURVE_SHARES = (0.125, 0.25, 0.5)

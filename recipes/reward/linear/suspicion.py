@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from launcher.errors import UserError
-from recipes.reward.evaluation.metrics import Judgement
+from recipes.common.rewards.metrics import Judgement
+from recipes.common.rewards.readout import Readout
 from recipes.reward.linear.selection import HeadChoice, LinearHead
-from recipes.reward.readout import Readout
 
 SECOND_FOLDS = 20
 LEAST_TRUST = 0.01

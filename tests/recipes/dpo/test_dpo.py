@@ -15,16 +15,16 @@ from transformers import AutoModelForCausalLM
 from launcher import run_folder
 from launcher.runtime.passes import PassRunner
 from recipes.common.data.sources import find_sources
-from recipes.common.feedback.answers import Answers
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.prepare import prepare
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec
+from recipes.common.rewards.answers import Answers
 from recipes.common.text.encoder import Encoder
 from recipes.dpo.settings import DpoLossSettings
 from recipes.dpo.task import DpoTask
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.prepare import prepare
-from recipes.reward.data.settings import FeedbackSettings
 
 DPO, CPU = "recipes.dpo", torch.device("cpu")
 ROWS = RowEncoder(Encoder(build_tokenizer()), 256, 500)

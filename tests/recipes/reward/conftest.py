@@ -5,9 +5,9 @@ from helpers import write_rows
 from tiny_models import build_tokenizer
 
 from recipes.common.data.sources import find_sources
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.prepare import prepare
 from recipes.common.text.encoder import Encoder
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.prepare import prepare
 from recipes.reward.settings import FeedbackSettings
 
 

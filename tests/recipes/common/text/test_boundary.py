@@ -12,14 +12,14 @@ from tiny_models import build_tokenizer
 
 from recipes.common.data.rows import BrokenRow, mended
 from recipes.common.data.sources import find_sources
+from recipes.common.feedback.encoding import RowEncoder
+from recipes.common.feedback.texts import exchange
+from recipes.common.feedback.unlabelled import read_requests
 from recipes.common.settings import FileSettings
 from recipes.common.text import clipping
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, required_messages
 from recipes.reward import RewardModel
-from recipes.reward.data.encoding import RowEncoder
-from recipes.reward.data.texts import exchange
-from recipes.reward.data.unlabelled import read_requests
 
 ENCODER = Encoder(build_tokenizer())
 LOOKALIKES = [

@@ -4,10 +4,10 @@ import chat_templates
 import pytest
 from tiny_models import TEMPLATE, build_tokenizer
 
+from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, message
 from recipes.common.text.turns import REASONING
-from recipes.reward.data.encoding import RowEncoder
 
 DATED = """{% macro today() %}Current date: {{ strftime_now("%d %B %Y") }}{% endmacro %}
 <|turn|>system {{ today() }}</s>""" + TEMPLATE.removeprefix("{{ bos_token }}")

@@ -14,12 +14,12 @@ from helpers import REWARD, train
 from tiny_models import TEMPLATE, build_tokenizer
 from tokenizers import decoders, normalizers
 
+from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.text.encoder import Encoder
 from recipes.reward import RewardModel
 from recipes.reward.commands.batcher import Batcher
 from recipes.reward.commands.request_texts import Rollouts
 from recipes.reward.commands.serve import create_app
-from recipes.reward.data.encoding import RowEncoder
 from recipes.reward.settings import ServeSettings
 
 

@@ -6,10 +6,11 @@ import torch
 from helpers import REWARD, assert_same_weights, train
 from sklearn.linear_model import LogisticRegression
 
-from recipes.reward.linear import chunks, features
+from recipes.common.rewards import features
+from recipes.common.rewards.losses import Objective, Targets
+from recipes.reward.linear import chunks
 from recipes.reward.linear.fit import LinearFit
 from recipes.reward.linear.picking import pick
-from recipes.reward.losses import Objective, Targets
 
 OBJECTIVE = Objective(torch.ones(1), torch.ones(1))
 

@@ -1,0 +1,1 @@
+"""Rewards, read from hidden states or implied by likelihoods: their cache, losses and metrics."""

@@ -1,1 +1,0 @@
-"""From feedback layouts to examples and their splits."""
