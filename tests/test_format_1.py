@@ -8,8 +8,7 @@ import pytest
 import torch
 from helpers import CAUSAL, REWARD, ROOT, command, here, losses, read_rows, train
 
-from recipes.causal_lm.task import LanguageRecord
-from recipes.common.model.saved import SavedModel
+from recipes.common.model.saved import LanguageRecord, SavedModel
 from recipes.reward.network import RewardRecord
 
 

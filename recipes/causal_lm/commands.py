@@ -5,8 +5,9 @@ from launcher.runtime.world import World
 from launcher.storage import write_json
 from recipes.causal_lm.data.load import find_text, read_corpus, whole_blocks
 from recipes.causal_lm.settings import EvaluateSettings
-from recipes.causal_lm.task import measure, most_tokens
+from recipes.causal_lm.task import measure
 from recipes.common.data.sources import check_not_input
+from recipes.common.model.likelihood import most_tokens
 from recipes.common.model.saved import LanguageRecord, SavedModel
 
 

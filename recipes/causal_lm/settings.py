@@ -8,17 +8,13 @@ from launcher.settings.base import Folder, Goal, Location, TrainSettings, option
 from recipes.common.settings import (
     DataSettings,
     FileSettings,
-    ModelSettings,
+    LanguageModelSettings,
     SavedRunSettings,
     TextRunSettings,
     Truncation,
 )
 
 LEARNING_RATES = frozendict(lora=3e-4, full=2e-5)
-
-
-class CausalModelSettings(ModelSettings):
-    tuning: Literal["lora", "full"] = option("lora", "what trains")
 
 
 class DocumentSettings(FileSettings):
@@ -45,7 +41,7 @@ class CausalSettings(TextRunSettings):
         ("validation/loss", "validation/perplexity", "validation/bits_per_byte"), "minimize"
     )
 
-    model: CausalModelSettings = CausalModelSettings()
+    model: LanguageModelSettings = LanguageModelSettings()
     data: CausalDataSettings = CausalDataSettings()
     train: CausalTrainSettings = CausalTrainSettings()
 
@@ -68,17 +64,3 @@ class EvaluateSettings(SavedRunSettings):
     file: Location = option(..., "file, folder, glob or hub data set")
     output: Folder | None = option(None, "write the figures to this JSON file")
     data: DocumentSettings = DocumentSettings()
-
-
-class GenerateSettings(SavedRunSettings):
-    """Continue a text, or answer a question if the run was trained on chat data."""
-
-    prompt: str = option("", "the text to continue, or the question")
-    max_new_tokens: int = option(200, "stop after this many", ge=1)
-    temperature: float = option(0.0, "0 always takes the likeliest token", ge=0)
-    top_p: float = option(1.0, "sample from the likeliest tokens that add up to this", gt=0, le=1)
-    top_k: int = option(0, "sample from this many tokens; 0 is all", ge=0)
-    repetition_penalty: float = option(1.0, "above 1 discourages repeats", gt=0)
-    seed: int = option(0, "for sampling", ge=0)
-    format: Literal["auto", "text", "chat"] = option("auto", "auto is as in training")
-    compare: bool = option(False, "show the base model's answer too")

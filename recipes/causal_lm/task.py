@@ -10,10 +10,8 @@ from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
 from recipes.causal_lm.data.blocks import Blocks
 from recipes.common.model.backbone import Backbone, Batch, DividedBatch
-from recipes.common.model.likelihood import most_tokens as most_tokens
 from recipes.common.model.likelihood import token_losses
 from recipes.common.model.memory import Workload
-from recipes.common.model.saved import LanguageRecord as LanguageRecord
 from recipes.common.packing.tree_layout import to_device
 from recipes.common.text.encoder import Encoder
 

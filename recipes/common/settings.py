@@ -52,6 +52,10 @@ class ModelSettings(Section):
             raise ValueError(f"Quantised weights cannot be trained in full. Pass {flag} lora.")
 
 
+class LanguageModelSettings(ModelSettings):
+    tuning: Literal["lora", "full"] = option("lora", "what trains")
+
+
 class LoraSettings(Section):
     rank: int = option(16, "rank of each adapter", ge=1)
     alpha: float = option(32.0, "the adapter is scaled by alpha / rank", gt=0)

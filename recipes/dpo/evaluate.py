@@ -18,12 +18,11 @@ from recipes.common.feedback.overlap.leaks import TrainedTexts, leak_note, rows_
 from recipes.common.feedback.prepare import prepare
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.likelihood import most_tokens
-from recipes.common.model.saved import LanguageRecord, SavedModel, chosen_precision, model_folder
+from recipes.common.model.saved import LanguageRecord, SavedModel, chosen_precision, model_folder, trained_fingerprint
 from recipes.common.rewards.answers import Answers, as_preferences
 from recipes.common.rewards.likelihoods import cached_likelihoods
 from recipes.dpo.settings import DpoLossSettings, EvaluateSettings
 from recipes.dpo.task import DpoRecord, answered, judgement
-from recipes.reward.network import trained_fingerprint
 
 
 def evaluate(settings: EvaluateSettings, world: World) -> None:

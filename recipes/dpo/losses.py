@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from recipes.common.feedback.settings import LossSettings
 from recipes.common.rewards.losses import Objective, Targets
 from recipes.dpo.settings import DpoLossSettings
-from recipes.reward.settings import LossSettings
 
 
 @dataclass(frozen=True)

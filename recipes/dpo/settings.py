@@ -1,14 +1,12 @@
 """The DPO recipe's settings. Imports no torch."""
 
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
-from launcher.settings.base import Folder, Goal, Location, Section, option
-from recipes.causal_lm.settings import CausalModelSettings
-from recipes.common.feedback.settings import FeedbackSettings
-from recipes.common.settings import SavedRunSettings, TextRunSettings
-from recipes.reward.settings import RewardDataSettings
+from launcher.settings.base import Folder, Location, Section, option
+from recipes.common.feedback.settings import FeedbackRunSettings, FeedbackSettings
+from recipes.common.settings import LanguageModelSettings, SavedRunSettings
 
 LEARNING_RATES = frozendict(lora=5e-5, full=1e-6)
 
@@ -23,15 +21,10 @@ class DpoLossSettings(Section):
     disliked_weight: float = option(1.0, "KTO's weight for a thumbs-down", ge=0)
 
 
-class DpoSettings(TextRunSettings):
+class DpoSettings(FeedbackRunSettings):
     """Align a language model with feedback: DPO on pairs and rankings, and KTO on thumbs."""
 
-    GOALS: ClassVar[frozendict[str, Goal]] = frozendict(
-        {"validation/accuracy": "maximize", "validation/loss": "minimize"}
-    )
-
-    model: CausalModelSettings = CausalModelSettings()
-    data: RewardDataSettings = RewardDataSettings()
+    model: LanguageModelSettings = LanguageModelSettings()
     loss: DpoLossSettings = DpoLossSettings()
 
     @model_validator(mode="after")

@@ -18,9 +18,9 @@ from recipes.common.rewards.answers import AnswerBatch, Answers
 from recipes.common.rewards.likelihoods import AnsweredTexts
 from recipes.common.rewards.losses import Targets, credits
 from recipes.common.rewards.metrics import Judgement
+from recipes.common.rewards.passes import outputs_in_order, workload
 from recipes.dpo.losses import DirectObjective
 from recipes.dpo.settings import DpoLossSettings
-from recipes.reward.task import outputs_in_order, workload
 
 CPU = torch.device("cpu")
 type Reference = Callable[[AnsweredTexts], np.ndarray]  # log-likelihoods under the model that training began as
@@ -95,7 +95,8 @@ class DpoTask(Task):
         own, other = (answered(self.examples[rows], self.answers) for rows in (thumbs, before))
         parts = zip(own.ids, own.starts, other.ids, other.starts, strict=True)
         limit = self.answers.rows.max_length
-        return AnsweredTexts([np.r_[a[:stop], b[start:]][:limit] for a, stop, b, start in parts], own.starts, own.rows)
+        texts = [np.concatenate([a[:stop], b[start:]])[:limit] for a, stop, b, start in parts]
+        return AnsweredTexts(texts, own.starts, own.rows)
 
     def begin_step(self, indices: np.ndarray) -> None:
         """Both figures are of the whole step, so that neither ranks nor micro-batches change them."""

@@ -20,14 +20,13 @@ from recipes.common.feedback.records import Kind
 from recipes.common.model import memory
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.likelihood import most_tokens
-from recipes.common.model.saved import LanguageRecord, save_backbone
+from recipes.common.model.saved import LanguageRecord, save_backbone, trained_fingerprint
 from recipes.common.opening import open_model, open_run
 from recipes.common.rewards.answers import Answers, as_preferences, mean_ratings
 from recipes.common.rewards.likelihoods import AnsweredTexts, cached_likelihoods
+from recipes.common.rewards.passes import workload
 from recipes.dpo.settings import DpoSettings
 from recipes.dpo.task import DpoRecord, DpoTask
-from recipes.reward.network import trained_fingerprint
-from recipes.reward.task import workload
 
 DEFAULT_MAX_LENGTH = 4096
 

@@ -98,7 +98,7 @@ def _write_model(
     outcome: Outcome, on_train: Judgement, trend: LengthTrend, folder: Path, trained: dict[str, Tensor]
 ) -> None:
     task, rows, readout = outcome.task, outcome.rows, outcome.readout
-    save_file({"weight": task.head.matrix().detach().cpu().contiguous()}, folder / HEAD)
+    save_file({"weight": (head_AH := task.head.matrix().detach().cpu().contiguous())}, folder / HEAD)
     if outcome.linear and outcome.linear.doubts_KH is not None:
         (folder / DOUBTS).parent.mkdir()
         save_file({"doubts": outcome.linear.doubts_KH}, folder / DOUBTS)
@@ -116,4 +116,5 @@ def _write_model(
         length_trend=trend,
     )
     weights = {name.removeprefix("backbone.model."): value for name, value in trained.items() if name != "head.weight"}
-    save_backbone(folder, outcome.spec, rows.encoder, outcome.inherited | weights, details)
+    stock_head_AH = head_AH if readout.mean_after is None else None  # a classifier reads the last token alone
+    save_backbone(folder, outcome.spec, rows.encoder, outcome.inherited | weights, details, stock_head_AH)

@@ -4,18 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.run_folder import SUMMARY
-from launcher.storage import digest, file_digest
 from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.loading import BackboneSpec
-from recipes.common.model.saved import ADAPTER, WEIGHTS, RecipeRecord, SavedModel, model_folder
+from recipes.common.model.saved import RecipeRecord, SavedModel, model_folder
 from recipes.common.rewards.readout import Readout, answer_header
 from recipes.common.settings import Truncation
 from recipes.reward.evaluation.length import LengthTrend
@@ -50,12 +48,6 @@ def saved_rows(saved: SavedModel[RewardRecord], spec: BackboneSpec, max_length: 
     vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
     max_length = spec.base.max_length(max_length, saved.details.max_length)
     return RowEncoder(saved.encoder(), max_length, vocabulary, saved.details.truncation)
-
-
-def trained_fingerprint(saved: SavedModel[Any], spec: BackboneSpec) -> str | None:
-    """Of what the run has changed in its backbone, if anything."""
-    files = [saved.folder / name for name in (ADAPTER, WEIGHTS) if (saved.folder / name).is_file()]
-    return digest([file_digest(path) for path in files], spec.tuning, spec.lora.alpha) if files else None
 
 
 @dataclass

@@ -1,19 +1,15 @@
 """The reward recipe's settings. Imports no torch."""
 
-import os
 from typing import ClassVar, Literal, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, model_validator
 
-from launcher.settings.base import Folder, Goal, Location, NumberMap, Section, TrainSettings, option
-from recipes.common.feedback.settings import FeedbackSettings
+from launcher.settings.base import Folder, Location, TrainSettings, option
+from recipes.common.feedback.settings import FeedbackRunSettings, FeedbackSettings, LossSettings
 from recipes.common.settings import (
-    DataSettings,
     FileSettings,
     ModelSettings,
     SavedRunSettings,
-    TextRunSettings,
-    Truncation,
     Tuning,
 )
 
@@ -41,27 +37,6 @@ class RewardModelSettings(ModelSettings):
         return "frozen" if self.head == "linear" else self.head
 
 
-class RewardDataSettings(FeedbackSettings, DataSettings):
-    truncation: Truncation = option("left", "left drops the oldest context, right the end; none refuses long rows")
-    split_seed: int = option(0, "decides the hold-out; --seed never does", ge=0)
-    weights: NumberMap = option({}, "how much each training source counts in the loss: a.jsonl=3,b.jsonl=1")
-
-    @field_validator("weights")
-    @classmethod
-    def _check_weights(cls, weights: dict[str, float]) -> dict[str, float]:
-        if any(weight < 0 or not name for name, weight in weights.items()):
-            raise ValueError("write it as name=weight, with weights of 0 or more")
-        return {os.path.abspath(name) if os.path.exists(name) else name: weight for name, weight in weights.items()}
-
-
-class LossSettings(Section):
-    margin: float = option(0.0, "added to every pair's margin", ge=0)
-    label_smoothing: float = option(0.0, "share of labels taken to be flipped", ge=0, lt=0.5)
-    centering: float = option(0.0, "weight of (chosen + rejected)^2, which keeps rewards near zero", ge=0)
-    ranking: Literal["plackett_luce", "pairs"] = option("plackett_luce", "the loss for rankings")
-    weights: NumberMap = option({}, "how attributes add up to one reward: helpfulness=1,verbosity=-0.3 (default: mean)")
-
-
 class RewardTrainSettings(TrainSettings):
     solver: Literal["fit", "adamw"] | None = option(
         None, "linear head: fit converges with nothing to tune (default, unless epochs, steps or a rate are given)"
@@ -70,16 +45,12 @@ class RewardTrainSettings(TrainSettings):
     keep_best: bool = option(True, "end with the weights that had the lowest validation loss")
 
 
-class RewardSettings(TextRunSettings):
+class RewardSettings(FeedbackRunSettings):
     """Train a reward model."""
 
-    GOALS: ClassVar[frozendict[str, Goal]] = frozendict(
-        {"validation/accuracy": "maximize", "validation/loss": "minimize"}
-    )
     AXES: ClassVar[frozendict[str, str]] = frozendict({"fit/*": "fit/l2"})
 
     model: RewardModelSettings = RewardModelSettings()
-    data: RewardDataSettings = RewardDataSettings()
     loss: LossSettings = LossSettings()
     train: RewardTrainSettings = RewardTrainSettings()
 
@@ -168,7 +139,7 @@ class ScoreSettings(ScoringSettings):
 
 
 class ServeSettings(ScoringSettings):
-    """Answer OpenRLHF's /get_reward and vLLM's /classify over HTTP."""
+    """Answer OpenRLHF's, vLLM's and verl's requests over HTTP."""
 
     host: str = option("127.0.0.1", "any other than loopback needs a token")
     port: int = option(8000, "0 takes a free one", ge=0, le=65535)

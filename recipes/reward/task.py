@@ -1,24 +1,21 @@
 """The reward recipe's tasks for the loop: a head on cached features, or on a live backbone."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from launcher import console
 from launcher.runtime.passes import PassRunner
 from launcher.training.task import Sums, Task
-from recipes.common.data.arrays import offsets
 from recipes.common.feedback.examples import Examples
 from recipes.common.feedback.load import Data
 from recipes.common.model.backbone import Backbone, Batch, DividedBatch
-from recipes.common.model.memory import Workload
 from recipes.common.rewards.features import Features
 from recipes.common.rewards.losses import Objective, Targets, credits
 from recipes.common.rewards.metrics import Judgement
+from recipes.common.rewards.passes import outputs_in_order, workload
 from recipes.reward.linear.chunks import HOST_BYTES
 
 
@@ -37,18 +34,6 @@ class Head(nn.Module):
 
     def forward(self, features_RH: Tensor) -> Tensor:
         return features_RH.float() @ self.matrix().T
-
-
-def outputs_in_order(
-    examples: Examples, compute: Callable[[Examples], Tensor], packed: bool, passes: PassRunner, title: str
-) -> Tensor:
-    """[reads, attributes] on the CPU, for examples in their stored order, with the work divided between ranks."""
-    everything, costs = np.arange(len(examples)), examples.column("cost")
-    grouping = partial(examples.related, everything) if packed else None
-    with console.Bar(title, int(costs.sum())) as bar:
-        parts = passes.map(lambda indices: compute(examples[indices]), everything, costs, bar, grouping)
-    rows = examples[np.concatenate([indices for indices, _ in parts])].read_rows
-    return torch.cat([outputs for _, outputs in parts])[np.argsort(rows)]
 
 
 class RewardTask[Inputs](Task):
@@ -117,14 +102,6 @@ class FeatureTask(RewardTask[Tensor]):
     def judge(self, examples: Examples, title: str) -> Judgement:
         outputs = self.features[examples.arrays.key].times(examples.read_rows, self.head.matrix())
         return Judgement(examples, outputs, self.objective)
-
-
-def workload(examples: Examples, pad_to: int | None) -> Workload:
-    counts = examples.column("text_count")
-    keys = np.add.reduceat(examples.arrays["length"][examples.text_rows].astype(np.int64), offsets(counts)[:-1])
-    return Workload(
-        counts * pad_to if pad_to else examples.column("cost"), keys, lambda chosen: examples[chosen].texts()
-    )
 
 
 class BackboneTask(RewardTask[Batch | DividedBatch]):

@@ -23,6 +23,7 @@ from recipes.common.model.loading import BackboneSpec
 from recipes.common.opening import open_model, open_run
 from recipes.common.rewards.features import Features, with_shallower
 from recipes.common.rewards.losses import Objective
+from recipes.common.rewards.passes import workload
 from recipes.common.rewards.readout import Readout
 from recipes.reward.conclusion import Outcome, conclude
 from recipes.reward.linear.frozen import frozen_features
@@ -30,7 +31,7 @@ from recipes.reward.linear.selection import HeadChoice, LinearHead
 from recipes.reward.network import RewardRecord
 from recipes.reward.settings import RewardSettings
 from recipes.reward.start import Start, find_start, readout_to_try, with_stock_start_as_base
-from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask, workload
+from recipes.reward.task import BackboneTask, FeatureTask, Head, RewardTask
 
 DEFAULT_MAX_LENGTH = 4096
 

@@ -10,10 +10,10 @@ from recipes.common.data.sources import find_sources
 from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.feedback.examples import Examples
 from recipes.common.feedback.prepare import prepare
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.model.base_model import find_base_model
 from recipes.common.settings import ModelSettings
 from recipes.common.text.encoder import Encoder, load_tokenizer
-from recipes.reward.settings import FeedbackSettings
 
 BATCH_SIZE = 16
 

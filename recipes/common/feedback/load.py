@@ -17,8 +17,8 @@ from recipes.common.feedback.examples import Examples
 from recipes.common.feedback.overlap.groups import group_prompts
 from recipes.common.feedback.overlap.leaks import TrainedTexts, leak_note, rows_to_measure
 from recipes.common.feedback.prepare import prepare
+from recipes.common.feedback.settings import FeedbackRunSettings
 from recipes.common.feedback.split import hold_out
-from recipes.reward.settings import RewardSettings
 
 SAMPLE = Path(__file__).parents[2] / "reward/sample.jsonl"
 DEFAULT_HOLD_OUT, MOST_HELD_OUT = 0.1, 2000
@@ -46,7 +46,7 @@ class Data:
 
 
 def load_data(
-    settings: RewardSettings, rows: RowEncoder, earlier: TrainedTexts | None = None, *, as_format_1: bool = False
+    settings: FeedbackRunSettings, rows: RowEncoder, earlier: TrainedTexts | None = None, *, as_format_1: bool = False
 ) -> Data:
     """`earlier` are the texts of the run that this one continues. `as_format_1` divides rows as the first runs did."""
     data, fraction = settings.data, settings.data.validation_fraction()

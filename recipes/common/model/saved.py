@@ -16,7 +16,7 @@ from launcher.launch.plan import Plan
 from launcher.run_folder import MODEL
 from launcher.runtime.world import World
 from launcher.settings.base import Precision
-from launcher.storage import read_versioned, write_json
+from launcher.storage import digest, file_digest, read_versioned, write_json
 from recipes.common.model import adapters, placing
 from recipes.common.model.adapters import ADAPTER
 from recipes.common.model.backbone import Backbone
@@ -198,3 +198,9 @@ class SavedModel[Details: RecipeRecord]:
         """`changes` are to the spec, such as padded=True."""
         spec = self.spec(self.base(settings.cache_dir, settings.base), chosen_precision(settings, world))
         return self.backbone(replace(spec, **changes), world.device, world.plan)
+
+
+def trained_fingerprint(saved: SavedModel[Any], spec: BackboneSpec) -> str | None:
+    """Of what the run has changed in its backbone, if anything."""
+    files = [saved.folder / name for name in (ADAPTER, WEIGHTS) if (saved.folder / name).is_file()]
+    return digest([file_digest(path) for path in files], spec.tuning, spec.lora.alpha) if files else None

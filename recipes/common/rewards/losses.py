@@ -16,8 +16,8 @@ from recipes.common.data.arrays import offsets
 from recipes.common.data.rows import plain_name
 from recipes.common.feedback.examples import Examples
 from recipes.common.feedback.records import Kind
+from recipes.common.feedback.settings import LossSettings
 from recipes.common.packing.tree_layout import to_device
-from recipes.reward.settings import LossSettings
 
 CPU = torch.device("cpu")
 

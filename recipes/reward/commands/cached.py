@@ -8,12 +8,12 @@ from launcher.runtime.world import World
 from recipes.common.data.sources import Source
 from recipes.common.feedback.account import show_account
 from recipes.common.feedback.prepare import prepare
+from recipes.common.model.saved import trained_fingerprint
 from recipes.common.rewards.features import Extraction, Features, Texts, fill
 from recipes.common.rewards.metrics import Judgement
 from recipes.common.rewards.store import FeatureStore
 from recipes.reward.evaluation.length import LengthTrend
 from recipes.reward.model import RewardModel
-from recipes.reward.network import trained_fingerprint
 from recipes.reward.settings import MeasuringSettings, ScoringSettings
 
 

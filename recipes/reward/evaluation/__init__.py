@@ -1,1 +1,1 @@
-"""Metrics, benchmarks and the report."""
+"""Benchmarks, the learning curve and the report."""

@@ -1,1 +1,1 @@
-"""The feature cache, and the fit of a linear head."""
+"""The fit of a linear head on cached features."""

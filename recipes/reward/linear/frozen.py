@@ -9,11 +9,11 @@ from launcher.runtime.world import World
 from recipes.common.feedback.examples import Examples
 from recipes.common.model.backbone import training_backbone
 from recipes.common.model.loading import BackboneSpec
-from recipes.common.model.saved import SavedModel
+from recipes.common.model.saved import SavedModel, trained_fingerprint
 from recipes.common.rewards.features import Extraction, Extractor, Texts, fill
 from recipes.common.rewards.readout import Readout
 from recipes.common.rewards.store import FeatureStore
-from recipes.reward.network import RewardRecord, trained_fingerprint
+from recipes.reward.network import RewardRecord
 from recipes.reward.settings import RewardSettings
 
 

@@ -16,13 +16,13 @@ from recipes.causal_lm.task import CausalTask
 from recipes.common.data.sources import find_sources
 from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.feedback.prepare import prepare
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec, load_model
 from recipes.common.packing import attention
 from recipes.common.rewards.losses import Objective
 from recipes.common.text.encoder import Encoder
-from recipes.reward.settings import FeedbackSettings
 from recipes.reward.task import BackboneTask, Head
 
 META = torch.device("meta")

@@ -19,10 +19,10 @@ from recipes.common.data.sources import find_sources
 from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.feedback.prepare import prepare
 from recipes.common.feedback.records import Kind
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.feedback.split import hold_out
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat, message
-from recipes.reward.settings import FeedbackSettings
 
 ENCODER = Encoder(build_tokenizer())
 KINDS = {"Pairs": Kind.PAIR, "Two answers and a verdict": Kind.PAIR, "Rankings": Kind.RANKING}

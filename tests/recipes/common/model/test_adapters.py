@@ -11,11 +11,11 @@ from peft import PeftModel
 from tiny_models import TEMPLATE, build_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from recipes.causal_lm.task import LanguageRecord, summed_loss
+from recipes.causal_lm.task import summed_loss
 from recipes.common.model.backbone import Backbone
 from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec, with_end_token_trained
-from recipes.common.model.saved import SavedModel, save_backbone
+from recipes.common.model.saved import LanguageRecord, SavedModel, save_backbone
 from recipes.common.text.encoder import Encoder
 
 CPU, TEXT = torch.device("cpu"), np.array([0, 5, 2, 9, 40, 2, 7], np.int32)

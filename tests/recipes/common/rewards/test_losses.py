@@ -8,9 +8,9 @@ import torch
 from torch import tensor
 
 from launcher.statistics import wilson_interval
+from recipes.common.feedback.settings import LossSettings
 from recipes.common.rewards import losses, metrics
 from recipes.reward.evaluation.benchmarks import benchmark_scores
-from recipes.reward.settings import LossSettings
 
 
 @pytest.fixture

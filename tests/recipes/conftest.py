@@ -7,8 +7,8 @@ from tiny_models import build_tokenizer
 from recipes.common.data.sources import find_sources
 from recipes.common.feedback.encoding import RowEncoder
 from recipes.common.feedback.prepare import prepare
+from recipes.common.feedback.settings import FeedbackSettings
 from recipes.common.text.encoder import Encoder
-from recipes.reward.settings import FeedbackSettings
 
 
 @pytest.fixture
