@@ -16,7 +16,7 @@ from recipes.reward import RewardModel
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 RECIPES = sorted(f"recipes.{path.parent.name}" for path in PAGE.parents[1].glob("recipes/*/__main__.py"))
 PUBLIC = {
-    RewardModel: ("load", "score", "score_texts", "__call__"),
+    RewardModel: ("fit", "load", "evaluate", "score", "score_texts", "__call__"),
     Task: ("collate", "loss", "begin_step", "evaluate"),
     World: ("map", "gather", "from_main", "barrier"),
     Run: ("log", "save_model", "finish"),

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from recipes.common.packing.trees import related_groups
 from recipes.common.rewards.losses import Objective
 from recipes.common.rewards.readout import Header, answer_header, answer_lengths
 from recipes.common.text.messages import Message
+from recipes.reward import api
 from recipes.reward.classifier import Network, load_classifier
 from recipes.reward.evaluation.length import LengthTrend
 from recipes.reward.network import DOUBTS, HEAD, HeadOnBackbone, RewardRecord, is_stock_model, saved_rows
@@ -46,6 +47,16 @@ class RewardModel:
     correction: LengthTrend | None = None  # taken out of every output
     world: World | None = None
     budget: int | None = None
+    origin: dict[str, Any] = field(default_factory=dict)  # the settings with which a command loads the same model
+
+    @classmethod
+    def fit(cls, rows: Any, /, **settings: Any) -> RewardModel:
+        """Train on a path, a list of dicts, a Dataset or a DataFrame. Settings have the shape of a settings YAML."""
+        return cls.load(*api.train(rows, settings), cache_dir=settings.get("cache_dir"), lazily=True)
+
+    def evaluate(self, rows: Any, /, **settings: Any) -> dict[str, Any]:
+        """What `evaluate --output` writes, for labelled rows in any form that `fit` takes."""
+        return api.evaluate(self.origin, self.device, rows, settings)
 
     @classmethod
     def load(
@@ -62,7 +73,8 @@ class RewardModel:
         lazily: bool = False,
     ) -> RewardModel:
         """Load a run, or any one-label classifier. The default device is this rank's GPU, or else the freest."""
-        device, cache_dir = torch.device(device or _default_device()), cache_dir or default_cache_dir()
+        device = torch.device(device or _default_device())
+        cache_dir = Path(cache_dir or default_cache_dir()).expanduser()
         if device.type == "cuda":
             check_kernels(device, str(device))
         saved = None if is_stock_model(run) else SavedModel.of(run, RewardRecord)
@@ -80,7 +92,10 @@ class RewardModel:
             objective = Objective(torch.tensor(details.attribute_weights), torch.tensor(details.attribute_spreads))
         if isinstance(network, HeadOnBackbone) and not lazily:
             network.backbone = network.load()
-        return cls(network, rows, objective, device, saved, correction)
+        origin: dict[str, Any] = {"run": os.path.abspath(run) if os.path.exists(run) else run, "base": base}
+        origin |= {"cache_dir": cache_dir, "precision": network.spec.precision}
+        origin |= {"max_length": max_length, "correct_length": correct_length}
+        return cls(network, rows, objective, device, saved, correction, origin=origin)
 
     @classmethod
     def for_command(cls, settings: ScoringSettings, world: World, *, lazily: bool = False) -> RewardModel:
@@ -193,9 +208,9 @@ class RewardModel:
         texts = [row_texts.exchange(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
         return self.score_texts(texts, standardize=standardize)
 
-    @property
+    @cached_property
     def __name__(self) -> str:  # TRL logs a reward function under it
-        return "reward_model"
+        return api.unused_name(self)
 
 
 def _default_device() -> str:

@@ -24,6 +24,7 @@ from recipes.causal_lm.settings import DocumentSettings
 from recipes.common.data.arrays import Arrays, ArrayWriter, cached_arrays
 from recipes.common.data.rows import BrokenRow, Row, SkippedRow, as_text
 from recipes.common.data.sources import Source, unusual_encodings
+from recipes.common.generation.prompts import start_id
 from recipes.common.packing.trees import common_length
 from recipes.common.text.encoder import Encoder
 from recipes.common.text.messages import Chat
@@ -55,11 +56,6 @@ class CorpusFacts:
 
 
 type Corpus = Arrays[CorpusFacts]
-
-
-def start_id(encoder: Encoder) -> int:
-    """The model's BOS; without one, the end token, which stood between documents in pre-training."""
-    return encoder.start_ids[0] if encoder.start_ids else encoder.end_id
 
 
 def prepare_corpus(

@@ -16,7 +16,7 @@ from recipes.common.data.columns import (
     peek,
     unused_columns,
 )
-from recipes.common.data.rows import BrokenRow, NoSignal, Row, Skipped, as_text, as_truth, is_blank
+from recipes.common.data.rows import BrokenRow, NoSignal, Row, Skipped, as_list, as_number, as_text, as_truth, is_blank
 from recipes.common.data.sources import ROW_SUFFIXES, File, Source, is_table
 from recipes.common.text.messages import (
     Chat,
@@ -31,6 +31,7 @@ from recipes.common.text.spelling import Spelling
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", "", *ROW_SUFFIXES)
 ROLES = CONVERSATION_ROLES | {"text": ("text", "content", "document", "body"), "label": THUMBS}
+ROLES |= {"answers": ("answers",), "best": ("best",)}  # as `generate --reward` writes them
 MAX_ROW_CHARACTERS = 50_000_000
 PIECE_CHARACTERS = 2**16
 
@@ -115,8 +116,11 @@ class DocumentReader:
         roles = self.names.match(columns)
         # Beside a prompt and an answer, `messages` is the whole conversation, and the answer may be just its result.
         whole = {"messages", "prompt"} <= roles.keys() and "completion" not in self.settings.columns
-        if "completion" in roles and roles.keys() & {"prompt", "input", "messages"} and not whole:
-            wanted = roles.keys() - {"text"}
+        asks = roles.keys() & {"prompt", "input", "messages"}
+        if asks and "answers" in roles and ("best" in roles or _one_answer_each(early, roles)):
+            wanted = roles.keys() - {"text", "completion", "label"}
+        elif "completion" in roles and asks and not whole:
+            wanted = roles.keys() - {"text", "answers", "best"}
         elif roles.keys() & {"messages", "text"}:
             wanted = {"messages", "system", "tools", "functions", "label"} if "messages" in roles else {"text"}
         else:
@@ -128,6 +132,20 @@ class DocumentReader:
         if self.settings.keep_disliked or not ("label" in self.settings.columns or all(map(_may_be_thumbs, labels))):
             wanted.discard("label")
         return {role: column for role, column in roles.items() if role in wanted}
+
+
+def _one_answer_each(early: list[Row], roles: dict[str, str]) -> bool:
+    """Of rows that have no other answer."""
+    cells = [cells_by_role(row, roles)["answers"] for row in early]
+    return "completion" not in roles and all(isinstance(cell, list) and len(cell) == 1 for cell in cells)
+
+
+def _best_answer(cells: dict[str, Any]) -> Any:
+    answers = as_list(cells["answers"], "answers")
+    best = 0 if len(answers) == 1 else as_number(cells.get("best"), "best")
+    if best not in range(len(answers)):
+        raise BrokenRow(f"`best` should be the index of one of the {len(answers)} answers, not {best:g}")
+    return answers[int(best)]
 
 
 def _is_disliked(label: Any) -> bool:
@@ -145,6 +163,8 @@ def _may_be_thumbs(label: Any) -> bool:
 def _content(cells: dict[str, Any]) -> Chat | str:
     if _is_disliked(cells.get("label")):
         raise NoSignal("disliked")
+    if "answers" in cells:
+        cells = cells | {"completion": _best_answer(cells)}
     if "completion" in cells:
         answer = answer_of(cells["completion"], "completion")
         prompt = without_answer(prompt_of(cells), [answer])

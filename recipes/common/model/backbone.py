@@ -152,12 +152,6 @@ class Backbone(nn.Module):
         for projection in self.projections.values():
             projection.merge()
 
-    def for_generation(self) -> Any:
-        """A padded model, for `generate`. Token by token, expanding weights and adding adapters would dominate."""
-        if self.device.type == "cpu" or self.spec.quantization == "none":  # on a GPU, memory was the reason to quantise
-            self.merge_adapter()
-        return self.model
-
     def merged_state(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """A stock model's state dict, on the CPU: dequantised, with the adapter merged."""
         state = {}

@@ -1,21 +1,18 @@
 """The `export` command: a stock classifier that gives the run's scores without this package."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
 from torch import Tensor
 lazy from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from launcher import console
 from launcher.errors import UserError
-from launcher.run_folder import read_summary
 from launcher.runtime.world import DTYPES, World
 from launcher.storage import atomic
 from recipes.common.feedback.records import Steps, Text
-from recipes.common.model.exporting import check_export_target, stock_config, write_stock_model
+from recipes.common.model.exporting import check_export_target, pushing, stock_config, write_card, write_stock_model
 from recipes.common.model.saved import SavedModel
 from recipes.common.settings import ExportSettings
 from recipes.common.text.encoder import Encoder
@@ -34,6 +31,7 @@ CHECK_ROWS = (
 )
 
 
+@pushing
 def export(settings: ExportSettings, world: World) -> None:
     check_export_target(settings.folder)
     saved = SavedModel.of(settings.run, RewardRecord)
@@ -71,22 +69,12 @@ def export(settings: ExportSettings, world: World) -> None:
             draft, use_kernels=False, trust_remote_code=backbone.spec.base.trust_remote_code
         )
         drift = _drift(model, stock)
-        card = jinja2.Template((Path(__file__).parent / "model_card.md.jinja").read_text())
-        (draft / "README.md").write_text(
-            card.render(vars(saved.record) | vars(saved.details), labels=labels, drift=drift, figures=_figures(saved)),
-            encoding="utf-8",
-        )
+        card = Path(__file__).parent / "model_card.md.jinja"
+        write_card(draft, card, saved, settings, labels=labels, drift=drift)
     console.say(f"Exported to {settings.folder}, as {type(stock).__name__} in {settings.dtype}.")
     console.say(
         f"Largest drift on sample rows: {drift:.2g}; the training rewards' spread is {saved.details.reward_std:.2g}."
     )
-
-
-def _figures(saved: SavedModel[RewardRecord]) -> list[tuple[str, str]]:
-    """The run's held-out figures, without those that name its files or subsets."""
-    metrics = (read_summary(saved.folder.parent) or {}).get("metrics", {})
-    held_out = {name: value for name, value in metrics.items() if re.fullmatch(r"(validation|test)/\w+", name)}
-    return console.rows_with_intervals({name: value for name, value in held_out.items() if value is not None})
 
 
 def _give_safe_padding(encoder: Encoder, config: Any, state: dict[str, Tensor], table: str) -> None:

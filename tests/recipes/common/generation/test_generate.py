@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import CAUSAL, REWARD, here, read_rows, train, write_rows
+from helpers import CAUSAL, REWARD, here, losses, read_rows, train, write_rows
 
 from launcher.errors import UserError
 from recipes.common.generation import answering
@@ -133,3 +133,17 @@ def test_a_language_run_of_another_recipe_opens(policy, tmp_path, capsys):
     description.write_text(json.dumps(json.loads(description.read_text()) | {"recipe": "dpo"}))
     here(CAUSAL, "generate", tmp_path / "run", "--prompt", "Who?")
     assert capsys.readouterr().out == "A friend.\n"
+
+
+def test_scored_answers_feed_the_causal_recipe_and_dpo(policy, judge, llama, tmp_path):
+    rows = generated(policy, PROMPTS, tmp_path, "--n", 3, "--temperature", 2, "--reward", judge)
+    best = [{"prompt": row["prompt"], "completion": row["answers"][row["best"]]} for row in rows]
+    files = {"written": tmp_path / "answers.jsonl", "plain": write_rows(tmp_path / "best.jsonl", best)}
+    for name, file in files.items():
+        train(CAUSAL, tmp_path / name, "--model.name", llama, "--data.train", file, "--train.max_steps", 1)
+    assert any(row["best"] for row in rows) and losses(tmp_path / "written") == losses(tmp_path / "plain")
+    flags = ["--model.init_from", policy, "--data.train", files["written"], "--train.max_steps", 1]
+    assert train("recipes.dpo", tmp_path / "dpo", *flags)["data"]["rows_used"] == 5
+    here("recipes.dpo", "generate", tmp_path / "dpo", "--prompt", "Who?", "--reward", judge, *SHORT)
+    here("recipes.dpo", "export", tmp_path / "dpo", tmp_path / "export")
+    assert "tags: [dpo]" in (tmp_path / "export/README.md").read_text()

@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import CAUSAL, command, here, train
+from helpers import CAUSAL, REWARD, command, here, train
 from huggingface_hub import HfApi, constants
 from transformers import AutoModelForCausalLM
 
@@ -117,3 +117,9 @@ def test_refusals_name_their_remedy(hub, run, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="hf upload me/full .*export --private"):
         here(CAUSAL, "export", run, tmp_path / "export", "--push", "me/full")
     assert (tmp_path / "export/model.safetensors").is_file()
+
+
+def test_a_reward_model_is_pushed_too(hub, llama, pairs, tmp_path):
+    train(REWARD, tmp_path / "run", "--model.name", llama, "--data.train", pairs)
+    here(REWARD, "export", tmp_path / "run", tmp_path / "export", "--push", "me/reward")
+    assert hub.repos["me/reward"]["private"] and b'"me/reward"' in hub.repos["me/reward"]["files"]["README.md"]
