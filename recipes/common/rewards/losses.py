@@ -1,6 +1,6 @@
 """One pure function per loss, and the sum that gives every example a weight of one.
 
-Shapes: R reads, A attributes, E examples. Leading dimensions hold several heads at once, as in cross-validation.
+Shapes: R reads, P pairs of reads, A attributes, E examples. Leading dimensions hold several heads at once, as in cross-validation.
 """
 
 from dataclasses import dataclass, replace
@@ -32,9 +32,10 @@ def bradley_terry(first: Tensor, second: Tensor, probability: Tensor, margin: Te
     return binary(first - second - margin * (probability > 0.5), probability, smoothing)
 
 
-def plackett_luce(winner_S: Tensor, rivals_SK: Tensor, present_SK: Tensor) -> Tensor:
-    """One stage of a ranking: an answer is picked from among itself and those ranked below it."""
-    return F.softplus(rivals_SK.masked_fill(~present_SK, -torch.inf).logsumexp(-1) - winner_S)
+def plackett_luce(rewards_R: Tensor, winner_P: Tensor, gaps_P: Tensor) -> Tensor:
+    """Per read, the loss of picking it from among itself and its rivals, each of which is ahead of it by a gap."""
+    top_R = torch.zeros_like(rewards_R).scatter_reduce(-1, winner_P.expand_as(gaps_P), gaps_P.detach(), "amax")
+    return top_R + (-top_R).expm1().index_add(-1, winner_P, (gaps_P - top_R[..., winner_P]).exp()).log1p()
 
 
 def regression(outputs_RA: Tensor, ratings_RA: Tensor, spreads_A: Tensor) -> Tensor:
@@ -57,7 +58,6 @@ class Stages(NamedTuple):
     example: Tensor
     weight: Tensor
     winner: Tensor
-    rivals: Tensor  # -1 fills the row
 
 
 class Marks(NamedTuple):
@@ -99,21 +99,19 @@ class Targets:
                 reads = list(enumerate(labels, start))
                 below = {read: worse for read, mark in reads if (worse := [r for r, m in reads if m < mark])}
                 pairs = sum(map(len, below.values()))
-                stages += [(example, 1 / len(below), read, worse) for read, worse in below.items()]
+                stages += [(example, 1 / len(below), read) for read in below]
                 comparisons += [(example, 1 / pairs, a, b, 1, 0, True) for a, worse in below.items() for b in worse]
             elif kind == Kind.RATING:
                 ratings.append((example, 1, start, labels + [np.nan] * (width - len(labels))))
             else:
                 thumbs += [(example, 1 / len(labels), read, label) for read, label in enumerate(labels, start)]
-        widest = max((len(stage[-1]) for stage in stages), default=0)
-        stages = [(*stage[:-1], stage[-1] + [-1] * (widest - len(stage[-1]))) for stage in stages]
         return cls(
             len(examples),
             to_device(examples.weights.astype(np.float32), device),
             to_device(np.repeat(np.arange(len(examples)), counts), device),
             to_device(examples.relative, device),
             Comparisons(*_columns(comparisons, "lfllff?", device)),
-            Stages(*_columns(stages, "lfll", device)),
+            Stages(*_columns(stages, "lfl", device)),
             Marks(*_columns(thumbs, "lflf", device)),
             Marks(*_columns(ratings, "lflf", device)),
         )
@@ -162,7 +160,8 @@ class Objective:
             loss = bradley_terry(first, second, pairs.probability, margin + settings.margin, settings.label_smoothing)
             terms.append((pairs.example, loss * pairs.weight * (~pairs.ranked | (settings.ranking == "pairs"))))
         if len(stages.example) and settings.ranking == "plackett_luce":
-            loss = plackett_luce(rewards[..., stages.winner], rewards[..., stages.rivals], stages.rivals >= 0)
+            gaps = (rewards[..., pairs.second] - rewards[..., pairs.first]).masked_fill(~pairs.ranked, -torch.inf)
+            loss = plackett_luce(rewards, pairs.first, gaps)[..., stages.winner]
             terms.append((stages.example, loss * stages.weight))
         if len(thumbs.example):
             loss = binary(rewards[..., thumbs.read], thumbs.value, settings.label_smoothing)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CAUSAL, train
+from helpers import CAUSAL, REWARD, train
 from peft import PeftModel
 from tiny_models import TEMPLATE, build_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -17,6 +17,7 @@ from recipes.common.model.base_model import find_base_model
 from recipes.common.model.loading import BackboneSpec, with_end_token_trained
 from recipes.common.model.saved import LanguageRecord, SavedModel, save_backbone
 from recipes.common.text.encoder import Encoder
+from recipes.reward import RewardModel
 
 CPU, TEXT = torch.device("cpu"), np.array([0, 5, 2, 9, 40, 2, 7], np.int32)
 IDS = torch.from_numpy(TEXT).long()[None]
@@ -80,3 +81,13 @@ def test_a_run_that_starts_from_trained_rows_goes_on_training_them(llama, tmp_pa
     train(CAUSAL, tmp_path / "a", *flags, "--data.train", tmp_path / "chats.jsonl")
     train(CAUSAL, tmp_path / "b", "--model.init_from", tmp_path / "a", "--data.train", tmp_path / "prose.txt")
     assert SavedModel.of(tmp_path / "b", LanguageRecord).record.backbone.trained_tokens == (2,)
+
+
+def test_a_reward_runs_adapter_scores_alike_in_plain_peft(llama, pairs, tmp_path):
+    flags = ["--model.head", "lora", "--train.max_steps", 3, "--train.learning_rate", 0.01, "--data.validation", "none"]
+    train(REWARD, tmp_path, "--model.name", llama, "--data.train", pairs, *flags)
+    stock = AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
+    plain, ours = PeftModel.from_pretrained(stock, tmp_path / "model"), RewardModel.load(tmp_path, "cpu")
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "yes"}]
+    ids = ours.rows.encoder.tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
+    assert plain(ids).logits.item() == pytest.approx(ours.score("Hi", ["yes"])[0], abs=1e-4) != 0

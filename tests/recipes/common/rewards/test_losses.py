@@ -29,11 +29,18 @@ def test_the_pure_losses():
     assert losses.binary(tensor(log(3)), one, 0.1) == pytest.approx(0.9 * log(4 / 3) + 0.1 * log(4))
     assert losses.bradley_terry(tensor(3.0), one, one, tensor(2.0)) == pytest.approx(log(2))
     assert losses.bradley_terry(one, zero, tensor(0.5), tensor(9.0)) == pytest.approx(log(1 + e) - 0.5)
-    assert losses.plackett_luce(tensor(log(3)), tensor([log(2), 0, 50]), tensor([True, True, False])) == pytest.approx(
-        log(2)
-    )
     ratings = tensor([[1.0, torch.nan], [0.0, 4.0]])
     assert losses.regression(tensor([[3.0, 9.0], [1.0, 0.0]]), ratings, tensor([1.0, 2.0])).tolist() == [4, 2.5]
+
+
+@pytest.mark.parametrize("scale", [1, 300])
+def test_a_ranking_loses_what_picking_each_answer_in_turn_does(scale):
+    rewards = (scale * torch.randn(2, 6)).requires_grad_()
+    winner, rival = torch.triu_indices(6, 6, 1)
+    ours = losses.plackett_luce(rewards, winner, rewards[:, rival] - rewards[:, winner])
+    plain = torch.stack([-rewards[:, n:].log_softmax(-1)[:, 0] for n in range(6)], -1)
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), rewards)[0] for loss in (ours, plain)))
 
 
 def test_mixed_feedback_weighs_each_example_once(judge):
