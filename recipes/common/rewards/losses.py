@@ -1,6 +1,7 @@
 """One pure function per loss, and the sum that gives every example a weight of one.
 
-Shapes: R reads, P pairs of reads, A attributes, E examples. Leading dimensions hold several heads at once, as in cross-validation.
+Shapes: R reads, P pairs of reads, A attributes, E examples. Leading dimensions hold several heads at once, as in
+cross-validation.
 """
 
 from dataclasses import dataclass, replace
