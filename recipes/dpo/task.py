@@ -43,10 +43,14 @@ def answered(examples: Examples, answers: Answers) -> AnsweredTexts:
     return AnsweredTexts(examples.texts(), answers.starts(examples), examples.text_examples)
 
 
+def answer_tokens(examples: Examples, answers: Answers) -> np.ndarray:
+    texts = zip(examples.texts(), answers.starts(examples), strict=True)
+    return np.array([len(answers.positions(ids, start)) for ids, start in texts])
+
+
 def judgement(examples: Examples, answers: Answers, log_ratios_R: np.ndarray, settings: DpoLossSettings) -> Judgement:
     """As if the implicit rewards were a reward model's."""
-    objective, texts = DirectObjective(settings, CPU), answered(examples, answers)
-    tokens_R = torch.tensor([len(answers.positions(*text)) for text in zip(texts.ids, texts.starts, strict=True)])
+    objective, tokens_R = DirectObjective(settings, CPU), torch.from_numpy(answer_tokens(examples, answers))
     rewards_R = objective.rewards(torch.from_numpy(log_ratios_R), tokens_R, Targets.of(examples))
     return Judgement(examples, rewards_R[:, None], objective.on_rewards)
 
@@ -102,13 +106,8 @@ class DpoTask(Task):
         """Both figures are of the whole step, so that neither ranks nor micro-batches change them."""
         if weight := self.objective.settings.likelihood:
             examples = self.examples[indices]
-            texts, counts = (
-                answered(examples, self.answers),
-                preferred(examples) * examples.weights[examples.text_examples],
-            )
-            tokens = sum(
-                n * len(self.answers.positions(*text)) for n, *text in zip(counts, texts.ids, texts.starts, strict=True)
-            )
+            counts = preferred(examples) * examples.weights[examples.text_examples]
+            tokens = counts @ answer_tokens(examples, self.answers)
             self.likelihood_weight = float(weight * examples.weights.sum() / (tokens or 1))
         if len(thumbs := np.intersect1d(indices, self.thumbs)):
             texts = self._unrelated(thumbs)
