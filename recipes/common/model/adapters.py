@@ -36,6 +36,8 @@ def write_adapter(folder: Path, spec: BackboneSpec, weights: dict[str, Tensor], 
         lora_alpha=spec.lora.alpha,
         target_modules=targets,
         fan_in_fan_out=spec.base.config.model_type == "gpt2",
+        # Otherwise peft would read the head after the last layer.
+        layer_replication=[(0, spec.layers)] if spec.layers and spec.layers < spec.base.layers else None,
         trainable_token_indices=tables or None,
         base_model_name_or_path=spec.base.name,
         revision=spec.base.revision,

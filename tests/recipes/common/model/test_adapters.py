@@ -83,10 +83,11 @@ def test_a_run_that_starts_from_trained_rows_goes_on_training_them(llama, tmp_pa
     assert SavedModel.of(tmp_path / "b", LanguageRecord).record.backbone.trained_tokens == (2,)
 
 
-def test_a_reward_runs_adapter_scores_alike_in_plain_peft(llama, pairs, tmp_path):
+@pytest.mark.parametrize(("kind", "layer"), [("llama", "last"), ("llama", 1), ("qwen3", 1)])
+def test_a_reward_runs_adapter_scores_alike_in_plain_peft(kind, layer, tiny, pairs, tmp_path):
     flags = ["--model.head", "lora", "--train.max_steps", 3, "--train.learning_rate", 0.01, "--data.validation", "none"]
-    train(REWARD, tmp_path, "--model.name", llama, "--data.train", pairs, *flags)
-    stock = AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
+    train(REWARD, tmp_path, "--model.name", tiny(kind), "--model.layer", layer, "--data.train", pairs, *flags)
+    stock = AutoModelForSequenceClassification.from_pretrained(tiny(kind), num_labels=1)
     plain, ours = PeftModel.from_pretrained(stock, tmp_path / "model"), RewardModel.load(tmp_path, "cpu")
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "yes"}]
     ids = ours.rows.encoder.tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
