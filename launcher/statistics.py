@@ -74,6 +74,8 @@ def paired_test(first: np.ndarray, second: np.ndarray, clusters: np.ndarray) -> 
     else:
         p_value = 2 * special.stdtr(max(freedom, 1), -abs(mean) / error) if error else 0.0
     low, high = mean - t_975(freedom) * error, mean + t_975(freedom) * error
+    if not differences.any():  # a kind of row that is this rare could have been missed
+        low, high = -(rare := 1 - 0.05 ** (1 / (freedom + 1))), rare
     if p_value >= 0.05:  # with few changes, the exact test is stricter than the interval
         low, high = min(low, 0.0), max(high, 0.0)
     return Paired(mean, low, high, min(float(p_value), 1.0))

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from helpers import CAUSAL, assert_same_weights, here, losses, planted, read_rows, summary, train, write_rows
+from helpers import CAUSAL, Ranks, assert_same_weights, here, losses, planted, read_rows, summary, train, write_rows
 from tiny_models import build_tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -137,3 +137,14 @@ def test_it_starts_from_a_causal_run_and_is_measured_against_that(llama, pairs, 
     assert json.loads((tmp_path / "a.json").read_text())["loss"] == pytest.approx(
         seen["metrics"]["validation/loss"], abs=1e-4
     )
+
+
+def test_sharded_ranks_equal_one(tiny, pairs, tmp_path):
+    thumbs = write_rows(tmp_path / "b.jsonl", [planted("thumbs", random.Random(n)) for n in range(9)])
+    shared = ["--model.name", tiny("llama", hidden=64), "--data.train", pairs, thumbs, "--train.max_steps", 3]
+    with Ranks(processes=2, shard=True) as sharded:
+        for name, value in (("tuning", "full"), ("quantization", "4bit")):
+            flags, folder = [*shared, f"--model.{name}", value, "--train.learning_rate", 1e-3], tmp_path / name
+            train(DPO, folder / "sharded", *flags, "--cache_dir", folder / "cache", ranks=sharded)
+            train(DPO, folder / "one", *flags)
+            assert losses(folder / "sharded") == pytest.approx(losses(folder / "one"), abs=1e-4)

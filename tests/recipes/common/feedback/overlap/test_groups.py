@@ -57,3 +57,8 @@ def test_an_interval_excludes_zero_only_if_the_test_does():
     for fixed in range(1, 9):
         test = paired_test(np.zeros(20), np.arange(20) < fixed, np.arange(20))
         assert (test.low > 0) == (test.p_value < 0.05) == (fixed > 5)
+
+
+def test_two_models_that_agree_on_a_few_rows_may_still_differ():
+    test = paired_test(np.ones(50), np.ones(50), np.arange(50))
+    assert (test.low, test.high) == pytest.approx((-3 / 50, 3 / 50), abs=0.005)
