@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
+LONG_CHARACTERS = 2000
 BATCH_CHARACTERS = 2**20  # the tokenizer holds over a hundred bytes for each
 
 
@@ -93,14 +95,27 @@ class Encoder:
         return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
     def tokenize(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Exactly these texts; no token is added."""
-        pieces = [text.split(SEAM) for text in texts]
+        """Exactly these texts; no token is added. A long turn that several of them have is tokenised once."""
+        pieces = [self._turn_starts.split(text) if len(text) > LONG_CHARACTERS else text.split(SEAM) for text in texts]
+        distinct = list(dict.fromkeys(itertools.chain.from_iterable(pieces)))
         encoded = (
             np.array(encoding.ids, np.int32)
-            for batch in _batches(itertools.chain.from_iterable(pieces))
+            for batch in _batches(distinct)
             for encoding in self.backend.encode_batch_fast(batch, add_special_tokens=False)
         )
-        return [np.concatenate([next(encoded) for _ in parts]) for parts in pieces]
+        ids = dict(zip(distinct, encoded, strict=True))
+        return [np.concatenate([ids[part] for part in parts]) for parts in pieces]
+
+    @cached_property
+    def _turn_starts(self) -> re.Pattern[str]:
+        """The tokenizer itself cuts a text before a special token, unless that token looks at what precedes it."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        if any(token.lstrip or token.single_word for token in added):
+            return re.compile(SEAM)
+        whole = [token.content for token in added if token.special and not token.normalized]
+        in_others = "\0".join(token.content[1:] for token in added)
+        starts = [re.escape(word) for word in whole if word not in in_others]
+        return re.compile(f"{SEAM}|(?={'|'.join(starts)})" if starts else SEAM)
 
     def token_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """A text's ids, and the place in the text at which each token ends."""
