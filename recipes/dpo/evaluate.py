@@ -30,7 +30,7 @@ def evaluate(settings: EvaluateSettings, world: World) -> None:
     check_not_input(sources, settings.output)
     details = saved.details
     spec = saved.spec(saved.base(settings.cache_dir, settings.base), chosen_precision(settings, world))
-    rows = RowEncoder(saved.encoder(), details.max_length, max(spec.vocabulary, spec.base.text_config.vocab_size))
+    rows = RowEncoder(saved.encoder(), details.max_length, spec.table_rows)
     whole = prepare(sources, settings.data, rows, settings.cache_dir)
     show_account("Data", whole, rows.max_length)
     kept = rows_to_measure(leaked := TrainedTexts.of_run(settings.run).cover(whole))
@@ -49,12 +49,11 @@ def evaluate(settings: EvaluateSettings, world: World) -> None:
             earlier.backbone(spec, world.device, world.plan) if earlier else Backbone(untrained, world.device)
         )
 
-    likelihoods = []
+    texts, likelihoods = answered(examples, answers), []
     for fingerprint, load in (
         (trained_fingerprint(saved, spec), lambda: with_passes(saved.backbone(spec, world.device, world.plan))),
         (details.start_fingerprint, reference),
     ):
-        texts = answered(examples, answers)
         likelihoods.append(cached_likelihoods(texts, answers, spec, fingerprint, load, settings.cache_dir, world)[0])
         release_memory()
     judged = judgement(examples, answers, likelihoods[0] - likelihoods[1], DpoLossSettings.model_validate(details.loss))

@@ -37,8 +37,7 @@ def align_language_model(settings: DpoSettings, world: World) -> None:
         settings, world, LanguageRecord, settings.model.tuning, DEFAULT_MAX_LENGTH, language_model=True
     )
     spec, earlier, encoder = opening.spec, opening.earlier, opening.encoder
-    vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
-    rows = RowEncoder(encoder, opening.max_length, vocabulary, settings.data.truncation)
+    rows = RowEncoder(encoder, opening.max_length, spec.table_rows, settings.data.truncation)
     data, most = load_data(settings, rows), most_tokens(spec.base, opening.max_length)
     if np.isin(data.train.column("kind"), (Kind.RATING, Kind.STEPS)).any():
         console.say(

@@ -45,9 +45,8 @@ def is_stock_model(name: str | Path) -> bool:
 
 
 def saved_rows(saved: SavedModel[RewardRecord], spec: BackboneSpec, max_length: int | None = None) -> RowEncoder:
-    vocabulary = max(spec.vocabulary, spec.base.text_config.vocab_size)
     max_length = spec.base.max_length(max_length, saved.details.max_length)
-    return RowEncoder(saved.encoder(), max_length, vocabulary, saved.details.truncation)
+    return RowEncoder(saved.encoder(), max_length, spec.table_rows, saved.details.truncation)
 
 
 @dataclass

@@ -39,6 +39,11 @@ class BackboneSpec:
         return self.base.packs and not (self.padded or self.plain)
 
     @property
+    def table_rows(self) -> int:
+        """Of the embedding table, which grows if the tokenizer has more tokens."""
+        return int(max(self.vocabulary, self.base.text_config.vocab_size))
+
+    @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
