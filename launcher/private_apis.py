@@ -22,12 +22,6 @@ def forget_accelerator_settings() -> None:
     AcceleratorState._reset_state()
 
 
-def cpu_flash_attention() -> tuple[Any, Any]:
-    """The forward and backward operators. The public call hides the log-sums that the backward one needs."""
-    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return forward, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-
-
 def efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, offsets: Sequence[Tensor], longest: Sequence[int], **options: Any
 ) -> Tensor:

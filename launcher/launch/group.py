@@ -26,13 +26,15 @@ ENVIRONMENT_DEFAULTS = frozendict(
         "TRANSFORMERS_VERBOSITY": "error",
         "USE_HUB_KERNELS": "NO",
         "WANDB_ERROR_REPORTING": "false",
-        # Keep freed activations in the heap, since mapping them afresh costs a page fault per 4 KiB. Without its
-        # caches of small blocks, glibc can merge the scraps around torch's aligned ones,
-        # and the heap stays a fifth smaller.
+        # Keep freed activations in every thread's heap, since mapping them afresh costs a page fault per 4 KiB.
+        # Without its fast bins, glibc can merge the scraps around torch's aligned blocks, and the heap stays smaller.
         "GLIBC_TUNABLES": ":".join(
             f"glibc.malloc.{setting}"
-            for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**28}", "tcache_count=0", "mxfast=0")
+            for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**31}", f"top_pad={2**26}", "mxfast=0")
         ),
+        # oneDNN compiles a bf16 product for each shape. Few shapes outlast their pass, and 1,024 of them take 0.6 GiB.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+        "LRU_CACHE_CAPACITY": "128",
     }
 )
 

@@ -1,8 +1,12 @@
 """Dividing examples between ranks, and into micro-batches, by their costs."""
 
 import heapq
+from collections.abc import Callable
 
 import numpy as np
+
+# From examples, a good cost for a group and the most, to groups that cost less in one pass than apart, and their costs.
+type Related = Callable[[np.ndarray, int, int], tuple[list[np.ndarray], np.ndarray]]
 
 
 def balance(indices: np.ndarray, costs: np.ndarray, shares: int) -> list[np.ndarray]:
@@ -26,3 +30,14 @@ def micro_batches(indices: np.ndarray, costs: np.ndarray, budget: int) -> list[n
             load = 0
         load += cost
     return np.split(indices, cuts) if len(indices) else []
+
+
+def related_batches(
+    indices: np.ndarray, costs: np.ndarray, budget: int, related: Related | None, stretch: int = 0
+) -> list[np.ndarray]:
+    """Passes that hold related examples together. A group of them may cost `stretch` times the dearest example."""
+    if not related or len(indices) < 2:
+        return micro_batches(indices, costs, budget)
+    groups, together = related(indices, budget, max(budget, stretch * int(costs[indices].max())))
+    batches = micro_batches(np.argsort(-together, kind="stable"), together, budget)
+    return [np.concatenate([groups[group] for group in batch]) for batch in batches]

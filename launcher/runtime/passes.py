@@ -13,10 +13,11 @@ from launcher import console
 from launcher.errors import NeedsRestart, UserError
 from launcher.launch.plan import Plan
 from launcher.runtime import lanes
-from launcher.runtime.batching import balance, micro_batches
+from launcher.runtime.batching import Related, balance, micro_batches, related_batches
 from launcher.runtime.cuda import release_memory
 
 GPU_TOKENS, CPU_TOKENS = 8192, 1024  # a pass, for a model of unknown size
+LANE_STRETCH = 2  # a lane's budget is small for speed's sake, and a shared opening may fill it alone
 LEAST_GROUPS_PER_RANK = 8  # so that ranks and lanes can have equal shares
 # From a good cost for a group and the token budget, to groups that cost less in one pass than apart, and their costs.
 type Grouping = Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]
@@ -75,17 +76,17 @@ class PassRunner:
         self.make_room, self.ran_short = make_room, False
         self.latest: list[int] = []  # the examples at work
 
-    def divide(self, indices: np.ndarray, costs: np.ndarray) -> list[MicroBatch]:
+    def divide(self, indices: np.ndarray, costs: np.ndarray, related: Related | None = None) -> list[MicroBatch]:
         """This rank's share of the examples."""
         shares, budget = balance(indices, costs, self.ranks.size), self.budget
-        share = shares[self.ranks.rank]
+        share, stretch = shares[self.ranks.rank], LANE_STRETCH * self.two_lanes
         mine = [
             MicroBatch(batch, lane)
             for lane, part in enumerate(lanes.divide(share, costs, budget) if self.two_lanes else [share])
-            for batch in micro_batches(part, costs, budget // 2 if lane else budget)
+            for batch in related_batches(part, costs, budget // 2 if lane else budget, related, stretch)
         ]
         if self.ranks.plan.shard:
-            most = max(len(micro_batches(share, costs, budget)) for share in shares)
+            most = max(len(related_batches(share, costs, budget, related)) for share in shares)
             mine += [MicroBatch(indices[[costs[indices].argmin()]], counts=False) for _ in range(most - len(mine))]
         self.latest = mine[0].indices.tolist() if mine else self.latest
         return mine

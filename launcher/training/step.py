@@ -146,7 +146,7 @@ class Stepper:
         ready, self.prefetched = self.prefetched, None
         if ready and ready.step == step and ready.budget == self.passes.budget:
             return ready
-        batches = self.passes.divide(self.schedule.batch(step), self.loads)
+        batches = self.passes.divide(self.schedule.batch(step), self.loads, self.task.related)
         self._seed(step, 1)  # a random collator gives the same batch whether or not it ran ahead
         return Prefetched(step, self.passes.budget, batches, self.task.collate(batches[0].indices) if batches else None)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.runtime.batching import Related
 from launcher.runtime.passes import PassRunner
 
 # Name to (sum, count). The loop divides only after adding over all passes and ranks.
@@ -17,6 +18,7 @@ class Task(ABC):
     costs: np.ndarray  # one integer per training example; for text, its tokens
     loads: np.ndarray | None = None  # what each example takes of a pass's budget, if not its cost
     counts: np.ndarray | None = None  # what each example adds to the loss's count, if not 1; it steadies fp16
+    related: Related | None = None  # (examples, good load, most load) to (groups that share work, their loads)
     metrics: tuple[str, ...] = ("loss",)  # the keys that `loss` may return
     unit: str = "tokens"  # what a cost counts
     autocast: bool = True  # False if the model sees to its own precision

@@ -32,7 +32,12 @@ def block_costs(blocks: Blocks, pad_to: int | None) -> np.ndarray:
 def workload(blocks: Blocks, pad_to: int | None) -> Workload:
     """A chat's branches share their opening, which attention gathers for each."""
     keys = np.where(blocks.branches > 1, blocks.stop - blocks.start, blocks.lengths)
-    return Workload(block_costs(blocks, pad_to), keys, lambda chosen: blocks[chosen].unpack()[0])
+    return Workload(
+        block_costs(blocks, pad_to),
+        keys,
+        lambda chosen: blocks[chosen].inputs(),
+        lambda chosen: blocks[chosen].first_inputs(),
+    )
 
 
 def measure(backbone: Backbone, blocks: Blocks, encoder: Encoder, passes: PassRunner, prefix: str) -> dict[str, float]:
@@ -62,6 +67,7 @@ class CausalTask(Task):
         self.blocks, self.validation, self.encoder, self.passes = train, validation, encoder, passes
         sizes = workload(train, backbone.spec.pad_to)
         self.costs, self.loads, self.counts = sizes.tokens, sizes.loads(backbone.fitter.footprint), train.targets
+        self.related = sizes.related(backbone.fitter.footprint)
 
     def collate(self, indices: np.ndarray) -> tuple[Batch | DividedBatch, Tensor]:
         return collate(self.backbone, self.blocks[indices])

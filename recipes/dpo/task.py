@@ -76,6 +76,7 @@ class DpoTask(Task):
         self.examples, self.answers, self.passes, self.validation = train, answers, passes, train[:0]
         self.objective, sizes = DirectObjective(settings, backbone.device), workload(train, backbone.spec.pad_to)
         self.costs, self.loads, self.counts = sizes.tokens, sizes.loads(backbone.fitter.footprint), train.weights
+        self.related = sizes.related(backbone.fitter.footprint)
         self.references: dict[str, np.ndarray] = {}  # for each set of arrays, per text
         self.thumbs = np.flatnonzero(train.column("kind") == Kind.THUMBS)
         self.unrelated_references = np.full(len(train), np.nan)

@@ -113,6 +113,7 @@ class BackboneTask(RewardTask[Batch | DividedBatch]):
         pad_to, self.passes = backbone.spec.pad_to, passes
         examples = workload(data.train, pad_to)
         self.costs, self.loads = examples.tokens, examples.loads(backbone.fitter.footprint)
+        self.related = examples.related(backbone.fitter.footprint)
 
     def inputs(self, examples: Examples) -> Batch | DividedBatch:
         return self.backbone.collate(examples.texts(), examples.reads())

@@ -14,6 +14,7 @@ if __name__ == "__main__":
     flags.add_argument("--blocks", type=int, default=24)
     flags.add_argument("--length", type=int, default=512)
     flags.add_argument("--micro_batches", nargs="+", type=int, default=[1, 2, 4], help="to try for the peers")
+    flags.add_argument("--peers", nargs="+", default=["trainer", "sft_trainer"], choices=["trainer", "sft_trainer"])
     given = flags.parse_args()
     bench, tokenizer, length = Bench(given), AutoTokenizer.from_pretrained(given.model), given.length
     ids = tokenizer(given.text.read_text(), add_special_tokens=False).input_ids[: given.blocks * length - 1]
@@ -25,9 +26,9 @@ if __name__ == "__main__":
 
     shared = {"data": blocks, "batch_size": BATCH_SIZE}
     candidates = [{"micro_batch": size} for size in given.micro_batches]
-    best = bench.fastest("trainer", candidates, **shared, rows=BATCH_SIZE) if candidates[1:] else candidates[0]
+    best = bench.fastest("trainer", candidates, **shared, rows=BATCH_SIZE)
     settings = ["--data.max_length", length, "--train.epochs", 1, "--train.batch_size", BATCH_SIZE]
     ours = bench.ours("recipes.causal_lm", "--data.train", text, *settings)
-    for peer in ("trainer", "sft_trainer"):
-        for way, timing in bench.peer_ways(peer, **shared, **best):
-            compare(f"{peer} as {way} at {best}, {len(starts)} blocks", len(ids), "tokens", ours, timing)
+    for peer in given.peers:
+        timing = bench.peer(peer, **shared, **best)
+        compare(f"{peer} at {best}, {len(starts)} blocks", len(ids), "tokens", ours, timing)

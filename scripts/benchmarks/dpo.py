@@ -26,8 +26,8 @@ def run(bench: Bench, data: str, rows: int, micro_batches: list[int]) -> None:
     candidates.append({"micro_batch": micro_batches[0], "precompute": False})
     best = bench.fastest("dpo_trainer", candidates, **shared, rows=256 if bench.plan.gpus else BATCH_SIZE)
     ours = bench.ours("recipes.dpo", *our_flags(data, rows))
-    for way, peer in bench.peer_ways("dpo_trainer", **shared, **best):
-        compare(f"DPO, {len(pairs)} pairs, TRL as {way} at {best}", len(pairs), "pairs", ours, peer)
+    peer = bench.peer("dpo_trainer", **shared, **best)
+    compare(f"DPO, {len(pairs)} pairs, TRL at {best}", len(pairs), "pairs", ours, peer)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,11 +49,12 @@ class Bench:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def measure(self, *arguments: object) -> tuple[float, float, str]:
+    def measure(self, *arguments: object, **variables: str) -> tuple[float, float, str]:
         """Seconds, peak resident GiB and output of a Python process."""
         with tempfile.TemporaryFile("w+") as log:
             started, peaks = time.perf_counter(), {}
-            process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log, env=self.environment)
+            words, environment = [sys.executable, *map(str, arguments)], self.environment | variables
+            process = psutil.Popen(words, stdout=log, stderr=log, env=environment)
             while process.poll() is None:
                 with suppress(psutil.Error, OSError, IndexError):
                     for member in [process, *process.children(recursive=True)]:
@@ -82,34 +83,36 @@ class Bench:
         seconds, peak, _ = self.measure(*arguments, "--precision", self.precision, "--cache_dir", self.new_folder())
         return Timing(seconds, seconds, peak, {})
 
-    def peer(self, function: str, launcher: Sequence[object] = (), **options: Any) -> Timing:
+    def peer(self, function: str, launcher: Sequence[object] = (), ranks: int = 1, **options: Any) -> Timing:
+        """Several `ranks` divide a CPU's cores, as our lanes do."""
         options = {"model": self.model, "precision": self.precision, "folder": str(self.new_folder())} | options
-        seconds, peak, output = self.measure(*launcher, HERE / "peers.py", function, json.dumps(options, default=str))
+        added = {}
+        if ranks > 1:
+            launcher = ["-m", "torch.distributed.run", "--nproc_per_node", ranks]
+            added = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": str(self.plan.cores // ranks)}
+        words = *launcher, HERE / "peers.py", function, json.dumps(options, default=str)
+        seconds, peak, output = self.measure(*words, **added)
         result = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
         return Timing(result.get("seconds", seconds), seconds, result.get("gpu_gib") or peak, result)
 
-    def peer_ways(self, function: str, **options: Any) -> Iterator[tuple[str, Timing]]:
-        """The peer as one process and, on a CPU, as two ranks with half of the cores each, like our lanes."""
-        yield "one process", self.peer(function, **options)
-        if not self.plan.gpus and self.plan.cores > 1:
-            alone, threads = self.environment, str(self.plan.cores // 2)
-            self.environment = alone | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": threads}
-            timing = self.peer(function, ["-m", "torch.distributed.run", "--nproc_per_node", 2], **options)
-            self.environment = alone
-            yield "two ranks", timing
-
     def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
-        """The peer's fastest settings, tried on a small part of the data."""
-        times = []
-        for candidate in candidates:
+        """The peer's fastest settings, tried on a small part of the data. On a CPU, the best also runs on two ranks."""
+
+        def seconds(candidate: dict[str, Any]) -> float:
             try:
-                times.append(self.peer(function, **options, **candidate).work)
+                taken = self.peer(function, **options, **candidate).work
             except RuntimeError as error:
                 if "out of memory" not in str(error):
                     raise
-                times.append(float("inf"))
-            print(f"  search, {function} {candidate}: {times[-1]:.1f} s", flush=True)
-        return candidates[times.index(min(times))]
+                taken = float("inf")
+            print(f"  search, {function} {candidate}: {taken:.1f} s", flush=True)
+            return taken
+
+        tries_ranks = not self.plan.gpus and self.plan.cores > 1
+        if len(candidates) == 1 and not tries_ranks:
+            return candidates[0]
+        least, best = min(((seconds(candidate), candidate) for candidate in candidates), key=lambda entry: entry[0])
+        return best | {"ranks": 2} if tries_ranks and seconds(best | {"ranks": 2}) < least else best
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -59,18 +59,18 @@ def run(
         head, epochs = case.removesuffix("3"), 3 if case == "linear3" else 1
         if head not in best:
             candidates: list[dict[str, Any]] = [{"micro_batch": size} for size in micro_batches]
-            candidates += [{"micro_batch": 8, "checkpointing": True}] * (len(candidates) > 1)  # TRL's defaults
-            trial = {"head": head, "rows": min(pairs, 256 if bench.plan.gpus else BATCH_SIZE)}
-            best[head] = (
-                bench.fastest("reward_trainer", candidates, **shared, **trial) if candidates[1:] else candidates[0]
-            )
+            trial = {
+                "head": head,
+                "rows": min(pairs, 256 if bench.plan.gpus else BATCH_SIZE * (1 + (head == "linear"))),
+            }
+            best[head] = bench.fastest("reward_trainer", candidates, **shared, **trial)
         flags = ["--model.head", head, "--model.layer", "last", "--train.epochs", epochs]
         results[case] = bench.ours(
             "recipes.reward", *our_flags(data, rows), *flags, "--model.quantization", quantization
         )
-        for way, peer in bench.peer_ways("reward_trainer", **shared, **best[head], head=head, epochs=epochs):
-            title = f"{head}, {epochs} epoch(s), {pairs} pairs, TRL as {way} at {best[head]}"
-            compare(title, pairs * epochs, "pairs", results[case], peer)
+        peer = bench.peer("reward_trainer", **shared, **best[head], head=head, epochs=epochs)
+        title = f"{head}, {epochs} epoch(s), {pairs} pairs, TRL at {best[head]}"
+        compare(title, pairs * epochs, "pairs", results[case], peer)
     return results
 
 

@@ -5,7 +5,6 @@ import sys
 
 import datasets
 import pytest
-import torch
 from accelerate import Accelerator
 from helpers import command, write_pairs
 
@@ -21,16 +20,6 @@ def test_accelerate_can_change_its_precision():
     for precision in ("bf16", "no"):
         private_apis.forget_accelerator_settings()
         assert Accelerator(cpu=True, mixed_precision=precision).mixed_precision == precision
-
-
-def test_torchs_cpu_flash_operators_give_attention_and_its_gradients():
-    forward, backward = private_apis.cpu_flash_attention()
-    states = [torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(3)]
-    expected = torch.nn.functional.scaled_dot_product_attention(*states, is_causal=True)
-    output, log_sums = forward(*states, 0.0, True, attn_mask=None, scale=None)
-    torch.testing.assert_close(output, expected)
-    ours = backward(output, *states, output, log_sums, 0.0, True, attn_mask=None, scale=None)
-    torch.testing.assert_close(ours, torch.autograd.grad(expected, states, output))
 
 
 def test_a_data_sets_version_follows_its_split(tmp_path):

@@ -64,17 +64,24 @@ class Blocks:
         changed = {name: np.where(joined, values, getattr(blocks, name)) for name, values in whole.items()}
         return replace(blocks, document=document, branches=np.ones_like(document), **changed)
 
+    def inputs(self) -> list[np.ndarray]:
+        """Of each block's branches."""
+        tokens, own = self.corpus["tokens"], self._apart()
+        parts = zip(self.bounds[own.document], own.head, own.start, own.stop, strict=True)
+        return [np.concatenate([tokens[at : at + head], tokens[start : stop - 1]]) for at, head, start, stop in parts]
+
+    def first_inputs(self) -> list[np.ndarray]:
+        inputs = self.inputs()
+        return [inputs[branch] for branch in offsets(self.branches)[:-1]]
+
     def unpack(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
         """The inputs of each block's branches, the positions in them that predict a target, and all those targets."""
         tokens, is_target, own = self.corpus["tokens"], self.corpus["is_target"], self._apart()
-        inputs, reads, wanted = [], [], []
-        for origin, head, start, first, stop in zip(
-            self.bounds[own.document], own.head, own.start, own.first, own.stop, strict=True
-        ):
-            inputs.append(np.concatenate([tokens[origin : origin + head], tokens[start : stop - 1]]))
+        reads, wanted = [], []
+        for head, start, first, stop in zip(own.head, own.start, own.first, own.stop, strict=True):
             wanted.append(first + np.flatnonzero(is_target[first:stop]))
             reads.append(wanted[-1] - 1 - start + head)
-        return inputs, reads, tokens[np.concatenate(wanted)].astype(np.int64)
+        return self.inputs(), reads, tokens[np.concatenate(wanted)].astype(np.int64)
 
     def target_bytes(self, encoder: Encoder) -> int:
         """UTF-8 bytes of the targets: as counted in the file for a whole document, and decoded for part of one."""

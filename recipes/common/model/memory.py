@@ -11,12 +11,13 @@ from launcher import console
 from launcher.errors import UserError
 from launcher.launch.gpus import USE_CPU
 from launcher.launch.plan import Plan
-from launcher.runtime.batching import balance, micro_batches
+from launcher.runtime.batching import Related, balance, related_batches
 from launcher.settings.base import RunSettings, TrainSettings
 from launcher.training.schedule import Schedule
 from recipes.common.model.fitting import Fitter
 from recipes.common.model.footprint import Footprint
 from recipes.common.model.loading import BackboneSpec
+from recipes.common.packing.trees import related_groups
 
 CPU_PARAMETER_LIMIT = 1.1e9
 GIB = 2**30
@@ -100,7 +101,7 @@ def pass_tokens(footprint: Footprint, train: TrainSettings, most: int | None = N
         tokens = next((n for n in sizes if footprint.activations(n, n, recomputed) <= room(footprint)), LEAST_TOKENS)
     else:
         # Larger passes multiply a little faster. Where activations are kept for backward, they cost much more memory.
-        tokens = min(max(256 * plan.threads, 1536 if frozen else 512), 4096)
+        tokens = min(max(256 * plan.threads, 1536 if frozen else 2048 // footprint.spec.dtype.itemsize), 4096)
     return min(tokens, most or tokens)
 
 
@@ -111,28 +112,40 @@ class Workload:
     tokens: np.ndarray  # of each one's tree
     keys: np.ndarray  # of all its texts, each counted whole
     texts: Callable[[np.ndarray], list[np.ndarray]]
+    first_texts: Callable[[np.ndarray], list[np.ndarray]]
 
     def loads(self, footprint: Footprint) -> np.ndarray:
         """What each takes of a pass's budget. A CPU keeps no gathered keys."""
         per_key = footprint.per_key / (footprint.per_token + footprint.per_key) * bool(footprint.plan.gpus)
         return self.tokens + (np.maximum(self.keys - self.tokens, 0) * per_key).astype(np.int64)
 
+    def related(self, footprint: Footprint) -> Related | None:
+        """Finds the examples of a step that open alike, as behind one system prompt."""
+        loads = self.loads(footprint)
 
-def _largest_passes(footprint: Footprint, settings: RunSettings, loads: np.ndarray, budget: int) -> list[np.ndarray]:
+        def find(indices: np.ndarray, usual: int, most: int) -> tuple[list[np.ndarray], np.ndarray]:
+            groups, together = related_groups(self.first_texts(indices), loads[indices], usual, most)
+            return [indices[group] for group in groups], together
+
+        return find if footprint.spec.packed else None
+
+
+def _largest_passes(footprint: Footprint, settings: RunSettings, workload: Workload, budget: int) -> list[np.ndarray]:
+    loads, related = workload.loads(footprint), workload.related(footprint)
     schedule, ranks = (
         Schedule(len(loads), settings.seed, settings.train),
         footprint.plan.processes * footprint.plan.machines,
     )
     steps = [schedule.batch(step) for step in range(min(schedule.steps, STEPS_TO_INSPECT))]
     if footprint.spec.tuning == "frozen":
-        steps = [np.arange(len(loads))]
+        steps, related = [np.arange(len(loads))], None
     elif schedule.steps > STEPS_TO_INSPECT:
         steps.append(loads.argmax(keepdims=True))
     passes = [
         batch
         for step in steps
         for share in balance(step, loads, ranks)
-        for batch in micro_batches(share, loads, budget)
+        for batch in related_batches(share, loads, budget, related)
     ]
     return sorted(passes, key=lambda batch: loads[batch].sum())[-32:]
 
@@ -143,7 +156,7 @@ def estimate(
     """Show and return the GiB that torch will reserve on a device, for the largest pass that the run will make."""
     footprint, train = Footprint(spec, plan, settings.train.optimizer), settings.train
     check_fits(footprint)
-    passes = _largest_passes(footprint, settings, workload.loads(footprint), pass_tokens(footprint, train, most))
+    passes = _largest_passes(footprint, settings, workload, pass_tokens(footprint, train, most))
     fitting = replace(fitter(footprint, train), room=min(room(footprint), 2.0**62))
     parts = [part for batch in passes for part in fitting.fit(workload.texts(batch))]
     need, recomputed = max(part.need for part in parts), max(part.recomputed for part in parts)

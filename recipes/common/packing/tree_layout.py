@@ -1,6 +1,7 @@
 """What the attention kernels need to know of a token tree, on the device."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ class TreeLayout:
         shares = self.query_lengths != self.key_lengths
         self.key_index = to_device(np.concatenate(tree.branch_paths), device) if shares else None
         self.masks: dict[tuple[int, int, int | None], Tensor] = {}
+        self.runs: dict[Any, list[Any]] = {}  # the CPU kernel's, for each kind of layer
 
     def along_paths(self, states_THD: Tensor) -> Tensor:
         return states_THD if self.key_index is None else states_THD.index_select(0, self.key_index)

@@ -18,7 +18,10 @@ def workload(examples: Examples, pad_to: int | None) -> Workload:
     counts = examples.column("text_count")
     keys = np.add.reduceat(examples.arrays["length"][examples.text_rows].astype(np.int64), offsets(counts)[:-1])
     return Workload(
-        counts * pad_to if pad_to else examples.column("cost"), keys, lambda chosen: examples[chosen].texts()
+        counts * pad_to if pad_to else examples.column("cost"),
+        keys,
+        lambda chosen: examples[chosen].texts(),
+        lambda chosen: examples[chosen].first_texts(),
     )
 
 

@@ -1,7 +1,11 @@
 """The `audit` command: a run's labelled rows, with those first that the other rows contradict most."""
 
+import itertools
+import pickle
+import tempfile
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -10,7 +14,6 @@ from launcher.errors import UserError
 from launcher.run_folder import SETTINGS
 from launcher.runtime.world import World
 from launcher.settings.parse import read_yaml
-from recipes.common.data.rows import Row
 from recipes.common.data.sources import Source, check_not_input, find_sources
 from recipes.common.data.writers import check_writable
 from recipes.common.feedback.account import show_account
@@ -45,13 +48,20 @@ def audit(settings: AuditSettings, world: World) -> None:
         examples, suspicions = _judge_labels(settings, trained, saved, sources, world)
         if not world.is_main:
             return
-        rows = _ranked_rows(examples, suspicions, sources, trained, settings.where)[: settings.count]
-        check_writable(settings.output, rows)
-        with writer() as write:
-            for row in rows:
-                write(row)
+        with tempfile.TemporaryFile() as spool:
+            places = _spool_rows(examples, suspicions, RecordReader(sources, trained.data, None), settings.where, spool)
+
+            def rows() -> Iterator[dict[str, Any]]:
+                for place in places[: settings.count]:
+                    spool.seek(place)
+                    yield pickle.load(spool)
+
+            count = check_writable(settings.output, rows())
+            with writer() as write:
+                for row in rows():
+                    write(row)
         console.say(
-            f"Wrote {len(rows):,} rows to {settings.output or 'standard output'}, the most suspect first. "
+            f"Wrote {count:,} rows to {settings.output or 'standard output'}, the most suspect first. "
             f"{(suspicions > LIKELY_WRONG).sum():,} have a suspicion above {LIKELY_WRONG}."
         )
 
@@ -78,17 +88,16 @@ def _judge_labels(
     return examples, suspicions_of(choice, readout)
 
 
-def _ranked_rows(
-    examples: Examples, suspicions: np.ndarray, sources: list[Source], trained: RewardSettings, where: bool
-) -> list[dict[str, Any]]:
-    """A row that gives several examples is as suspect as the worst of them."""
+def _spool_rows(
+    examples: Examples, suspicions: np.ndarray, reader: RecordReader, where: bool, spool: IO[bytes]
+) -> np.ndarray:
+    """Their places in the spool, the most suspect first. A row is as suspect as its worst example."""
     by_record = dict(zip(examples.column("record").tolist(), suspicions.tolist(), strict=True))
-    reader = RecordReader(sources, trained.data, None)
-    found: dict[int, tuple[float, Row]] = {}
-    for number, (_, row, _, _) in enumerate(reader.records()):
-        if number in by_record:
-            found[reader.rows_read] = max(by_record[number], found.get(reader.rows_read, (0.0, row))[0]), row
-    return [
-        with_columns(row.values, {"suspicion": value} | ({"where": row.where} if where else {}))
-        for value, row in sorted(found.values(), key=lambda entry: -entry[0])
-    ]
+    judged = ((by_record[n], row) for n, (_, row, _, _) in enumerate(reader.records()) if n in by_record)
+    places, values = [], []
+    for _, of_row in itertools.groupby(judged, lambda _: reader.rows_read):
+        value, row = max(of_row, key=lambda entry: entry[0])
+        places.append(spool.tell())
+        values.append(value)
+        pickle.dump(with_columns(row.values, {"suspicion": value} | ({"where": row.where} if where else {})), spool)
+    return np.array(places)[np.argsort(np.negative(values), kind="stable")]

@@ -50,7 +50,7 @@ def test_layers_are_recomputed_by_need_and_the_flag_wins(large):
 
 
 def test_a_load_counts_keys(large):
-    workload = memory.Workload(np.array([3600, 3600]), np.array([3600, 33600]), None)
+    workload = memory.Workload(np.array([3600, 3600]), np.array([3600, 33600]), None, None)
     alone, ranked = workload.loads(Footprint(large, card(80), "adamw"))
     assert (alone, ranked) == (3600, pytest.approx(3600 + 30000 / 28, rel=0.01))
 

@@ -45,6 +45,22 @@ def test_outputs_and_gradients(kernel, branches, window):
     assert_right(kernel, branches, window)
 
 
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 40)), min_size=2, max_size=12), WINDOWS)
+def test_short_branches_share_a_run_on_the_cpu(branches, window):
+    assert_right(cpu_attention.cpu_kernel, branches, window)
+
+
+def test_large_scores_stay_precise_in_bf16(monkeypatch):
+    """Qwen's keys have large biases, which add hundreds to every score."""
+    monkeypatch.setattr(cpu_attention, "product_dtype", lambda dtype, _: dtype)
+    tree = tree_of([(100, 170), (100, 30)])
+    query, key, value = (torch.randn(len(tree.tokens), heads, 64).bfloat16() for heads in (4, 2, 2))
+    query[..., 0] = key[..., 0] = 50
+    ours = cpu_attention.cpu_kernel(query, key, value, TreeLayout(tree, CPU), 0.11, None)
+    plain = written_out(query.float(), key.float(), value.float(), tree, 0.11, None)
+    assert (ours - plain).norm() < 0.01 * plain.norm()
+
+
 @pytest.mark.parametrize("window", [None, 700])
 def test_long_paths_on_the_cpu(window):
     assert_right(cpu_attention.cpu_kernel, [(1500, 100), (1500, 300), (20, 5)], window)
