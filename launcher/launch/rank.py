@@ -20,6 +20,7 @@ from launcher.errors import NeedsRestart, Stop, UserError, first_line
 from launcher.launch.group import Job, Outcome
 from launcher.launch.plan import Plan
 from launcher.recipe import load_recipe
+from launcher.runtime import trial_memory
 lazy from launcher.runtime.world import join
 
 PR_SET_PDEATHSIG = 1
@@ -84,6 +85,7 @@ def main() -> None:
             break
         if job.log:
             _redirect_output(job.log)
+            trial_memory.in_sweep = True
         try:
             run_job(job, plan, store, abort)
             outcome = Outcome()
@@ -94,6 +96,8 @@ def main() -> None:
             connection.send(outcome)
         if job.log:
             gc.collect()  # the next trial needs this one's memory
+            if not gc.get_freeze_count():
+                gc.freeze()  # what is left is the libraries, which every collection would search for 0.4 s
     private_apis.run_exit_handlers()
     os._exit(0)  # unloading torch module by module takes a second, and can hang on a broken process group
 

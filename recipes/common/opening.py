@@ -9,15 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from launcher.errors import UserError
+from launcher.runtime.trial_memory import reused
 from launcher.runtime.world import World
+from launcher.storage import digest
 from launcher.training.run import Run
 from recipes.common.data.accounts import write_skipped
 from recipes.common.data.rows import SkippedRow
 from recipes.common.data.sources import Source, content_digest
-from recipes.common.model.base_model import find_base_model
+from recipes.common.model.base_model import BaseModel, find_base_model
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.model.saved import RecipeRecord, SavedModel
-from recipes.common.settings import DEFAULT_MODEL, LoraSettings, TextRunSettings, Tuning
+from recipes.common.settings import DEFAULT_MODEL, LoraSettings, ModelSettings, TextRunSettings, Tuning
 from recipes.common.text.encoder import Encoder, load_tokenizer
 
 
@@ -56,6 +58,11 @@ def _adapter(settings: TextRunSettings, earlier: SavedModel[Any] | None) -> Lora
     return earlier.record.lora
 
 
+def _own_encoder(base: BaseModel, model: ModelSettings) -> Encoder:
+    key = digest(base.name, base.revision, model.tokenizer, model.chat_template)
+    return reused("encoder", key, lambda: Encoder(load_tokenizer(base, model)))
+
+
 def open_model[Details: RecipeRecord](
     settings: TextRunSettings, world: World, kind: type[Details], tuning: Tuning, default_length: int, **shape: Any
 ) -> Opening[Details]:
@@ -66,7 +73,7 @@ def open_model[Details: RecipeRecord](
     else:
         base = find_base_model(model.name or DEFAULT_MODEL, model.revision, settings.cache_dir, model.trust_remote_code)
     inherits = earlier and not (model.tokenizer or model.chat_template)
-    encoder = earlier.encoder() if earlier and inherits else Encoder(load_tokenizer(base, model))
+    encoder = earlier.encoder() if earlier and inherits else _own_encoder(base, model)
     length = base.max_length(settings.data.max_length, default_length)
     shape |= {"padded": padding != "none", "pad_to": length if padding == "max_length" else None}
     shape |= {"vocabulary": len(encoder.tokenizer), "plain": model.plain, "attention": model.attention}

@@ -9,7 +9,9 @@ import torch
 
 from launcher import console
 from launcher.run_folder import CHECKPOINTS, read_summary
+from launcher.runtime.trial_memory import reused
 from launcher.runtime.world import World
+from launcher.storage import digest
 from launcher.training.loop import train
 from launcher.training.run import Run, show_settings
 from recipes.common import format_1
@@ -126,7 +128,8 @@ def _build_task(setup: Setup, run: Run) -> tuple[RewardTask[Any], LinearHead | N
         choice = HeadChoice(
             of_train, data.train, objective, world, settings.data.split_seed, settings.train.l2, weight, seen
         )
-        linear = choice.choose(setup.readout, fit=fit, curve=True)
+        key = digest(store.folder.name, choice.fingerprint(), repr(setup.readout), fit)
+        linear = reused("head", key, partial(choice.choose, setup.readout, fit=fit, curve=True))
         channels, spec = linear.readout.channels, replace(spec, layers=max(linear.readout.layers))
         features = {whole.arrays.key: Features.of_file(store, channels, whole) for whole in data.files.values()}
     scale = objective.spreads_A[:, None] * (linear.scale_H if linear else torch.ones(spec.base.width)).to(device)

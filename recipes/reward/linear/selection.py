@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_128_hexdigest
 
 from launcher import console
 from launcher.runtime.world import World
+from launcher.storage import digest
 from recipes.common.feedback.examples import Examples
 from recipes.common.feedback.records import Kind
 from recipes.common.feedback.split import folds, shuffled_places
@@ -75,6 +77,14 @@ class HeadChoice:
             console.say(f"Cross-validation on the training rows chose {chosen}.")
         head = self._finish(*best, folds_E, curve) if fit else LinearHead(readout, problem.scale_H.float())
         return replace(head, path=path)
+
+    def fingerprint(self) -> str:
+        """Of all that the choice depends on, but for the features."""
+        examples, towards_AH = self.examples, None if self.towards_AH is None else self.towards_AH.cpu().numpy()
+        arrays = examples.members, examples.weights, towards_AH, self.seen_E
+        hashes = [array is None or xxh3_128_hexdigest(array.tobytes()) for array in arrays]
+        loss = self.objective.settings.model_dump(mode="json")
+        return digest(examples.arrays.key, hashes, loss, self.seed, self.l2, self.fold_count)
 
     def folds(self) -> np.ndarray:
         """-1 for the examples that are never held out."""
