@@ -33,7 +33,7 @@ ENVIRONMENT_DEFAULTS = frozendict(
             for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**31}", f"top_pad={2**26}", "mxfast=0")
         ),
         # oneDNN compiles a bf16 product for each shape. Few shapes outlast their pass, and 1,024 of them take 0.6 GiB.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "384",
         "LRU_CACHE_CAPACITY": "128",
     }
 )

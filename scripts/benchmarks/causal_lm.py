@@ -32,3 +32,6 @@ if __name__ == "__main__":
     for peer in given.peers:
         timing = bench.peer(peer, **shared, **best)
         compare(f"{peer} at {best}, {len(starts)} blocks", len(ids), "tokens", ours, timing)
+    bench.show_share(len(ids) / ours.work, backward=True, logits=True)
+    text.write_text(tokenizer.decode(ids[1 : 12 * 128]))
+    bench.against_plain("recipes.causal_lm", "--data.train", text, "--data.max_length", 128)

@@ -1,7 +1,6 @@
 """Speed against TRL, with random weights in LLaMA shapes. Downloads nothing."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +10,13 @@ from harness import Bench, parser
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from launcher.doctor.checks import product_rate
-from launcher.runtime.world import DTYPES
-
 # hidden, MLP, layers, heads, key-value heads. `tiny` is for trying this script on a CPU.
 SHAPES = {"tiny": (64, 128, 2, 4, 2), "1b": (2048, 8192, 16, 32, 8), "8b": (4096, 14336, 32, 32, 8)}
+VARIANTS = {"bf16": ("bf16", "none"), "fp16": ("fp16", "none"), "8bit": ("fp16", "8bit")}
 WORDS = 32000
 
 
-def write_model(folder: Path, shape: str, device: torch.device) -> int:
-    """Returns the parameters in its layers."""
+def write_model(folder: Path, shape: str, device: torch.device) -> None:
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     config = LlamaConfig(vocab_size=WORDS, max_position_embeddings=8192, **dict(zip(names, SHAPES[shape], strict=True)))
     with device:
@@ -29,7 +25,6 @@ def write_model(folder: Path, shape: str, device: torch.device) -> int:
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1", unk_token="w0").save_pretrained(folder)
-    return sum(weight.numel() for weight in model.model.layers.parameters())
 
 
 def pairs(count: int) -> list[tuple[list[int], list[int]]]:
@@ -47,30 +42,18 @@ if __name__ == "__main__":
     flags.add_argument("--shape", choices=SHAPES, default="1b")
     flags.add_argument("--rows", type=int, default=1024)
     flags.add_argument("--micro_batches", nargs="+", type=int, default=[2, 4, 8, 16], help="to try for TRL")
+    flags.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     given = flags.parse_args()
     given.model = f"random {given.shape} LLaMA"
     bench = Bench(given)
-    os.environ["CUDA_VISIBLE_DEVICES"] = bench.environment["CUDA_VISIBLE_DEVICES"]
-    device, folder, data = (
-        torch.device("cuda" if bench.plan.gpus else "cpu"),
-        bench.folder / "model",
-        bench.folder / "pairs.jsonl",
-    )
-    parameters, bench.model = write_model(folder, given.shape, device), str(folder)
+    folder, data = bench.folder / "model", bench.folder / "pairs.jsonl"
+    write_model(folder, given.shape, torch.device("cuda" if bench.plan.gpus else "cpu"))
+    torch.cuda.empty_cache()
+    bench.model = str(folder)
     data.write_text("".join(json.dumps({"chosen_ids": a, "rejected_ids": b}) + "\n" for a, b in pairs(given.rows)))
-    variants = [("bf16", "none"), ("fp16", "none"), ("fp16", "8bit")]
-    for precision, quantization in variants:
-        peak = product_rate(DTYPES[precision], device)
-        torch.cuda.empty_cache()
-        bench.precision = precision
-        print(f"{precision}, quantization {quantization}; matrix products reach {peak / 1e12:.2f} TFLOP/s")
+    for variant in given.variants:
+        bench.precision, quantization = VARIANTS[variant]
+        print(f"{bench.precision}, quantization {quantization}", flush=True)
         # TRL refuses to train a quantised model without an adapter.
         cases = ["lora", "linear"] if quantization == "none" else ["lora"]
-        for case, ours in reward.run(bench, str(data), given.rows, cases, given.micro_batches, quantization).items():
-            metrics = ours.details["metrics"]
-            rate = (
-                4 * metrics["speed/tokens_per_second"]
-                if case == "lora"
-                else 2 * metrics["speed/feature_tokens_per_second"]
-            )
-            print(f"  {case} uses {rate * parameters / peak:.0%} of that rate")
+        reward.run(bench, str(data), given.rows, cases, given.micro_batches, quantization)

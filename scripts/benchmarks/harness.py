@@ -15,10 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
+from launcher.doctor.checks import product_rate
 from launcher.launch.outer import Outer
 from launcher.launch.plan import Plan, make_plan
 from launcher.settings.base import LaunchSettings
+from recipes.common.model.base_model import find_base_model
+from recipes.common.model.footprint import Footprint
+from recipes.common.model.loading import BackboneSpec
 
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -41,8 +46,8 @@ class Bench:
         self.precision = self.plan.precision(arguments.precision)
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self._scratch.name)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.plan.gpus)
         self.environment = os.environ | {"WANDB_MODE": "disabled"}
-        self.environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self.plan.gpus)
         device = self.plan.gpus[0].name if self.plan.gpus else f"{self.plan.cores} CPU cores"
         print(f"{self.model} in {self.precision} on {device}", flush=True)
 
@@ -77,6 +82,25 @@ class Bench:
         metrics = summary["metrics"]
         work = metrics.get("speed/train_seconds", 0) + metrics.get("speed/feature_seconds", 0)
         return Timing(work, seconds, metrics["memory/peak_gib"] if self.plan.gpus else peak, summary | {"run": run})
+
+    def against_plain(self, recipe: str, *flags: object) -> None:
+        """Three short steps, at a rate that moves the loss, beside those of the stock model."""
+        steps = ["--train.max_steps", 3, "--train.batch_size", 4, "--train.learning_rate", 1e-3, "--train.log_every", 1]
+        for name, mode in (("ours", []), ("plain", ["--model.plain"])):
+            log = self.ours(recipe, *flags, *steps, *mode).details["run"] / "metrics.jsonl"
+            rows = [json.loads(line) for line in log.read_text().splitlines()]
+            print(
+                f"  losses, {name}:", *(f"{row['train/loss']:.4f}" for row in rows if "train/loss" in row), flush=True
+            )
+
+    def show_share(self, tokens_per_second: float, *, backward: bool, logits: bool = False) -> None:
+        """How much of the device's best matrix rate the frozen weights' products take up."""
+        spec = BackboneSpec(find_base_model(self.model, None, self.folder), self.precision)
+        counts = Footprint(spec, Plan()).counts
+        rate = tokens_per_second * 2 * (1 + backward) * (counts.linear + counts.tables * logits)
+        peak = product_rate(spec.dtype, torch.device("cuda" if self.plan.gpus else "cpu"))
+        torch.cuda.empty_cache()
+        print(f"  {tokens_per_second:,.0f} tokens/s: {rate / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s", flush=True)
 
     def command(self, *arguments: object) -> Timing:
         """One of our commands that makes no run, with an empty cache."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from harness import Bench, Timing, compare, parser
+from harness import Bench, compare, parser
 
 from recipes.common.data.sources import find_sources
 from recipes.common.feedback.encoding import RowEncoder
@@ -51,10 +51,10 @@ def our_flags(data: str, rows: int) -> list[object]:
 
 def run(
     bench: Bench, data: str, rows: int, cases: list[str], micro_batches: list[int], quantization: str = "none"
-) -> dict[str, Timing]:
+) -> None:
     shared = tokenise_for_peer(bench, data, rows) | {"quantization": quantization}
     pairs = len(Path(shared["data"]).read_text().splitlines())
-    best, results = {}, {}
+    best = {}
     for case in cases:
         head, epochs = case.removesuffix("3"), 3 if case == "linear3" else 1
         if head not in best:
@@ -64,14 +64,12 @@ def run(
                 "rows": min(pairs, 256 if bench.plan.gpus else BATCH_SIZE * (1 + (head == "linear"))),
             }
             best[head] = bench.fastest("reward_trainer", candidates, **shared, **trial)
-        flags = ["--model.head", head, "--model.layer", "last", "--train.epochs", epochs]
-        results[case] = bench.ours(
-            "recipes.reward", *our_flags(data, rows), *flags, "--model.quantization", quantization
-        )
+        flags = [*our_flags(data, rows), "--model.head", head, "--model.layer", "last", "--train.epochs", epochs]
+        ours = bench.ours("recipes.reward", *flags, "--model.quantization", quantization)
         peer = bench.peer("reward_trainer", **shared, **best[head], head=head, epochs=epochs)
-        title = f"{head}, {epochs} epoch(s), {pairs} pairs, TRL at {best[head]}"
-        compare(title, pairs * epochs, "pairs", results[case], peer)
-    return results
+        compare(f"{head}, {epochs} epoch(s), {pairs} pairs, TRL at {best[head]}", pairs * epochs, "pairs", ours, peer)
+        rate = ours.details["metrics"][f"speed/{'feature_' * (head == 'linear')}tokens_per_second"]
+        bench.show_share(rate, backward=head == "lora")
 
 
 if __name__ == "__main__":
@@ -84,4 +82,6 @@ if __name__ == "__main__":
     flags.add_argument("--micro_batches", nargs="+", type=int, default=[1, 2, 4], help="to try for TRL")
     flags.add_argument("--quantization", default="none", choices=["none", "8bit", "4bit"])
     given = flags.parse_args()
-    run(Bench(given), given.data, given.rows, given.cases, given.micro_batches, given.quantization)
+    run(bench := Bench(given), given.data, given.rows, given.cases, given.micro_batches, given.quantization)
+    for head in sorted({case.removesuffix("3") for case in given.cases}):
+        bench.against_plain("recipes.reward", *our_flags(given.data, 12), "--model.head", head, "--model.layer", "last")

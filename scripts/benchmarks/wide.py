@@ -13,6 +13,11 @@ from harness import Bench, Timing, parser
 
 Pair = tuple[Timing, Timing | None]  # ours, and the peer's if there is one
 ATTRIBUTES = ("helpfulness", "correctness", "coherence")
+FIT = """
+import json, sys
+from recipes.reward import RewardModel
+RewardModel.fit([json.loads(line) for line in open(sys.argv[1])], **json.loads(sys.argv[2]))
+"""
 
 
 class Cases:
@@ -31,14 +36,19 @@ class Cases:
         path.write_text("".join(json.dumps(columns()) + "\n" for _ in range(count)))
         return str(path)
 
-    def pairs(self, count: int, prompt: int = 70, answer: int = 30) -> str:
+    def pairs(self, count: int, prompt: int = 70, answer: int = 30, system: int = 0) -> str:
         sizes = {"prompt": prompt, "chosen": answer, "rejected": answer}
-        return self.rows(count, lambda: {name: self.passage(size) for name, size in sizes.items()})
+        opening = {"system": " ".join(self.words[:system])} if system else {}
+        return self.rows(count, lambda: opening | {name: self.passage(size) for name, size in sizes.items()})
 
     @cached_property
     def reward_run(self) -> Path:
         flags = [*reward.our_flags(self.pairs(2), 2), "--model.head", "lora", "--train.epochs", 1]
         return self.bench.ours("recipes.reward", *flags).details["run"]
+
+    @cached_property
+    def shallow_run(self) -> Path:
+        return self.feedback("pairs", 100)[0].details["run"]
 
     @cached_property
     def classifier(self) -> Path:
@@ -118,6 +128,25 @@ class Cases:
         ours = self.bench.command("-m", "recipes.causal_lm", "export", run, self.bench.new_folder())
         return ours, self.peer("export", adapter=run / "model")
 
+    def generate_file(self, count: int) -> Pair:
+        prompts = self.rows(count, lambda: {"prompt": self.passage(30)})
+        flags = ["--file", prompts, "--max_new_tokens", 32, "--output", self.bench.new_folder() / "answers.jsonl"]
+        return self.bench.command("-m", "recipes.causal_lm", "generate", self.language_run(), *flags), None
+
+    def labelling(self, command: str, count: int) -> Pair:
+        """On one layer, with an empty cache."""
+        data, output = self.pairs(count, 10, 10), self.bench.new_folder() / "output.json"
+        run = self.feedback("pairs", count)[0].details["run"] if command == "audit" else self.shallow_run
+        inputs = {"audit": [], "select": [data], "compare": [run, data]}[command]
+        return self.bench.command("-m", "recipes.reward", command, run, *inputs, "--output", output), None
+
+    def fit_from_python(self, count: int) -> Pair:
+        """On one layer, from a list of rows."""
+        settings = {"model": {"name": self.bench.model, "layer": 1}, "precision": self.bench.precision}
+        settings |= {name: str(self.bench.new_folder()) for name in ("output_dir", "cache_dir")}
+        seconds, peak, _ = self.bench.measure("-c", FIT, self.pairs(count, 10, 10), json.dumps(settings))
+        return Timing(seconds, seconds, peak, {}), None
+
     def sweep(self, trials: int) -> Pair:
         spec = self.bench.new_folder() / "spec.yaml"
         spec.write_text(json.dumps({"method": "grid", "parameters": {"seed": {"values": list(range(trials))}}}))
@@ -156,6 +185,9 @@ class Cases:
             "prepare_pairs": (self.prepare_pairs, 3000, "pairs"),
             "prepare_text": (self.prepare_text, 2, "MB"),
             **{kind: (partial(self.feedback, kind), 500, "rows") for kind in kinds},
+            **{name: (partial(self.labelling, name), 500, "rows") for name in ("audit", "select", "compare")},
+            "fit_from_python": (self.fit_from_python, 500, "rows"),
+            "system_prompt": (partial(self.lora, prompt=15, answer=20, system=150), 3, "pairs"),
             "short_prompts": (partial(self.lora, prompt=6, answer=80), 4, "pairs"),
             "shared_prompts": (self.shared_prompts, 8, "pairs"),
             "8bit": (partial(self.lora, quantization="8bit"), 4, "pairs"),
@@ -163,6 +195,7 @@ class Cases:
             "evaluate": (self.evaluate, 8, "pairs"),
             "score": (self.score, 16, "texts"),
             "generate": (self.generate, 30, "tokens"),
+            "generate_file": (self.generate_file, 4, "prompts"),
             "export": (self.export, 8, "adapter rank"),
             "sweep": (self.sweep, 2, "trials"),
             "resume": (self.resume, 3, "steps"),
