@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from launcher.errors import Stop, UserError
-from launcher.launch.plan import Plan
+from launcher.launch.plan import Plan, cpu_multiplies
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 ENVIRONMENT_DEFAULTS = frozendict(
@@ -26,12 +26,6 @@ ENVIRONMENT_DEFAULTS = frozendict(
         "TRANSFORMERS_VERBOSITY": "error",
         "USE_HUB_KERNELS": "NO",
         "WANDB_ERROR_REPORTING": "false",
-        # Keep freed activations in every thread's heap, since mapping them afresh costs a page fault per 4 KiB.
-        # Without its fast bins, glibc can merge the scraps around torch's aligned blocks, and the heap stays smaller.
-        "GLIBC_TUNABLES": ":".join(
-            f"glibc.malloc.{setting}"
-            for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**31}", f"top_pad={2**26}", "mxfast=0")
-        ),
         # oneDNN compiles a bf16 product for each shape. Few shapes outlast their pass, and 1,024 of them take 0.6 GiB.
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "384",
         "LRU_CACHE_CAPACITY": "128",
@@ -58,9 +52,19 @@ class Outcome:
             raise UserError(self.message) if self.status == 2 else Stop(self.message, self.status)
 
 
+def _heap_settings(plan: Plan) -> str:
+    """Keep freed activations in every thread's heap, since mapping them afresh costs a page fault per 4 KiB."""
+    settings = [f"mmap_threshold={2**25}", f"trim_threshold={2**31}", f"top_pad={2**26}", "mxfast=0"]
+    # Without its caches of small blocks, glibc can merge the scraps around torch's aligned ones, and the heap stays
+    # smaller. But compiling bf16 products takes many small blocks, and a GPU's activations are not in the heap.
+    if not plan.gpus and not cpu_multiplies("bf16"):
+        settings.append("tcache_count=0")
+    return ":".join(f"glibc.malloc.{setting}" for setting in settings)
+
+
 def rank_environment(plan: Plan, local_rank: int, inherited: dict[str, str]) -> dict[str, str]:
     threads = {"OMP_NUM_THREADS": str(plan.threads), "RAYON_NUM_THREADS": str(plan.cores)}
-    environment = {**ENVIRONMENT_DEFAULTS, **threads, **inherited}
+    environment = {**ENVIRONMENT_DEFAULTS, **threads, "GLIBC_TUNABLES": _heap_settings(plan), **inherited}
     # UUIDs mean the same card in every ordering, and CUDA cannot reach a card that is not listed.
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in plan.gpus)
     environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ class Bench:
         return Timing(result.get("seconds", seconds), seconds, result.get("gpu_gib") or peak, result)
 
     def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
-        """The peer's fastest settings, tried on a small part of the data. On a CPU, the best also runs on two ranks."""
+        """The peer's fastest settings, tried on a small part of the data. The best also tries the device's own aid."""
 
         def seconds(candidate: dict[str, Any]) -> float:
             try:
@@ -132,11 +133,13 @@ class Bench:
             print(f"  search, {function} {candidate}: {taken:.1f} s", flush=True)
             return taken
 
-        tries_ranks = not self.plan.gpus and self.plan.cores > 1
-        if len(candidates) == 1 and not tries_ranks:
+        aid, can_try = (
+            ({"liger": True}, find_spec("liger_kernel")) if self.plan.gpus else ({"ranks": 2}, self.plan.cores > 1)
+        )
+        if len(candidates) == 1 and not can_try:
             return candidates[0]
         least, best = min(((seconds(candidate), candidate) for candidate in candidates), key=lambda entry: entry[0])
-        return best | {"ranks": 2} if tries_ranks and seconds(best | {"ranks": 2}) < least else best
+        return best | aid if can_try and seconds(best | aid) < least else best
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

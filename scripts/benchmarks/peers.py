@@ -37,6 +37,7 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
         "bf16": ON_GPU and options["precision"] == "bf16",
         "fp16": ON_GPU and options["precision"] == "fp16",
         "use_cpu": not ON_GPU,
+        "use_liger_kernel": options.get("liger", False),
         "save_strategy": "steps" if "save_every" in options else "no",
         "save_steps": options.get("save_every", 0),
         "report_to": "none",
@@ -166,6 +167,8 @@ def pipeline(options: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    # cuDNN's attention plans anew for each length, so it suits only blocks of one length.
+    torch.backends.cuda.enable_cudnn_sdp(sys.argv[1] in ("trainer", "sft_trainer"))
     outcome = globals()[sys.argv[1]](json.loads(sys.argv[2])) or {}
     if os.environ.get("RANK", "0") == "0":
         print(
