@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/launcher/training"))
 
 from helpers import REWARD, command, start, wait_until, write_pairs
 from test_resume import assert_all_gone, assert_same_run

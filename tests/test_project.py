@@ -40,3 +40,9 @@ def test_a_folder_is_readable_at_a_glance():
 def test_the_reference_page_is_what_the_code_says():
     script = runpy.run_path(ROOT / "scripts/write_reference.py")
     assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/write_reference.py"
+
+
+def test_every_script_finds_what_it_imports(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    for path in (ROOT / "scripts").rglob("*.py"):
+        assert runpy.run_path(path)["__doc__"], path
