@@ -17,6 +17,7 @@ lazy from bitsandbytes.functional import dequantize_4bit
 from launcher.launch.plan import cpu_multiplies
 
 LINEAR_TYPES = ("Linear", "Conv1D", "Linear8bitLt", "Linear4bit")
+FEW_TOKENS = 256
 
 
 @cache
@@ -27,11 +28,11 @@ def product_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
 
 
 def _linear(x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None) -> Tensor:
-    """For one token, as in generation, the CPU's library may use a single core. In blocks it uses them all."""
-    if len(x_TI) != 1 or not (x_TI.is_cpu and x_TI.dtype == torch.float32 and weight_OI.is_contiguous()):
+    """For few tokens, as in generation, the CPU's library leaves cores idle. A block of the weight each fills them."""
+    few = x_TI.is_cpu and 0 < len(x_TI) <= FEW_TOKENS and x_TI.dtype == torch.float32 and weight_OI.is_contiguous()
+    if not few or (blocks := math.gcd(len(weight_OI), torch.get_num_threads())) == 1:
         return F.linear(x_TI, weight_OI, None if bias is None else bias.to(x_TI.dtype))
-    blocks = math.gcd(len(weight_OI), torch.get_num_threads())
-    y_TO = torch.bmm(weight_OI.unflatten(0, (blocks, -1)), x_TI.T.expand(blocks, -1, 1)).view(1, -1)
+    y_TO = torch.bmm(x_TI.expand(blocks, -1, -1), weight_OI.unflatten(0, (blocks, -1)).mT).transpose(0, 1).flatten(1)
     return y_TO if bias is None else y_TO.add_(bias)
 
 
