@@ -121,7 +121,7 @@ class Bench:
         return Timing(result.get("seconds", seconds), seconds, result.get("gpu_gib") or peak, result)
 
     def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
-        """The peer's fastest settings, tried on a small part of the data. The best also tries the device's own aid."""
+        """The peer's fastest settings, tried on a small part of the data. A trainer also tries the device's aid."""
 
         def seconds(candidate: dict[str, Any]) -> float:
             try:
@@ -136,6 +136,7 @@ class Bench:
         aid, can_try = (
             ({"liger": True}, find_spec("liger_kernel")) if self.plan.gpus else ({"ranks": 2}, self.plan.cores > 1)
         )
+        can_try = can_try and function.endswith("trainer")
         if len(candidates) == 1 and not can_try:
             return candidates[0]
         least, best = min(((seconds(candidate), candidate) for candidate in candidates), key=lambda entry: entry[0])

@@ -30,6 +30,10 @@ def _as_single(values: list[Any]) -> dict[str, Any]:
     return {"score": values[0]}
 
 
+def _as_pair(values: list[Any]) -> dict[str, Any]:
+    return {"chosen_score": values[0], "rejected_score": values[1]}
+
+
 def _as_several(values: list[Any]) -> dict[str, Any]:
     return {"scores": values}
 
@@ -39,7 +43,7 @@ def _texts_of(cells: dict[str, Any], steps: bool) -> tuple[list[Text], Callable[
         found, _ = texts.sides(cells)
         if len(found) > 2:
             return found, _as_several
-        return found, lambda values: {"chosen_score": values[0], "rejected_score": values[1]}
+        return found, _as_pair
     if "answers" in cells:
         return (texts.steps(cells), _as_single) if steps else (texts.list_of_answers(cells), _as_several)
     if len(texts.answer_roles(cells)) > 1:

@@ -1,9 +1,7 @@
 """The `generate` command, and its rows. What it shows for one prompt or a chat is in terminal.py."""
 
 import itertools
-import pickle
 import pkgutil
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +14,7 @@ from launcher.runtime.world import World
 from recipes.common.data.accounts import show_encodings
 from recipes.common.data.rows import BrokenRow, Row, Skipped
 from recipes.common.data.sources import ROW_SUFFIXES, check_not_input, find_sources, unusual_encodings
+from recipes.common.data.spool import Spool
 from recipes.common.data.writers import check_writable
 from recipes.common.generation import terminal
 from recipes.common.generation.answering import Answerer
@@ -98,17 +97,14 @@ def _answered(questions: Iterable[Question], answerer: Answerer, count: int) -> 
 
 def _scored(chunks: Iterable[list[Result]], judge: Judge, count: int) -> Iterator[list[Result]]:
     """All answers wait on the disk first, so that the two models need not fit a card together."""
-    with tempfile.TemporaryFile() as spool:
+    with Spool[list[Result]]() as spool:
         for chunk in chunks:
-            pickle.dump(chunk, spool)
-        end = spool.tell()
+            spool.append(chunk)
         release_memory()
-        spool.seek(0)
         with console.Bar("Scoring", count, "rows") as bar:
-            while spool.tell() < end:
-                chunk = pickle.load(spool)
+            for chunk in spool:
                 sound = [result for result in chunk if result.chat]
-                verdicts = judge([answered(result.chat, result.added["answers"]) for result in sound])
+                verdicts = judge([answered(result.chat, result.added["answers"]) for result in chunk if result.chat])
                 for result, scores in zip(sound, verdicts, strict=True):
                     if isinstance(scores, BrokenRow):
                         result.fail(scores)

@@ -26,15 +26,15 @@ def answer_header(rows: RowEncoder) -> Header:
 
 def answer_start(ids: np.ndarray, header: Header) -> int:
     """Where the last answer begins. A text without turns is all answer, but for its first token."""
-    places = np.arange(len(header), len(ids))
-    for distance, id_ in enumerate(reversed(header), 1):
-        places = places[ids[places - distance] == id_]
-    return int(places[-1]) if header and len(places) else min(1, len(ids) - 1)
+    for place in np.flatnonzero(ids[: -len(header)] == header[0])[::-1].tolist() if header else ():
+        if tuple(ids[place : place + len(header)].tolist()) == header:
+            return int(place) + len(header)
+    return min(1, len(ids) - 1)
 
 
 def answer_lengths(ids: np.ndarray, reads: np.ndarray, header: Header) -> np.ndarray:
     """For each read, the tokens of the answer that ends there. For steps, those of its step."""
-    return np.diff(reads, prepend=min(answer_start(ids, header), reads[0]) - 1)
+    return reads - np.concatenate([[min(answer_start(ids, header), reads[0]) - 1], reads[:-1]])
 
 
 class Channel(NamedTuple):

@@ -13,6 +13,7 @@ from launcher.runtime.world import World
 from recipes.common.data.accounts import show_encodings
 from recipes.common.data.rows import BrokenRow, Skipped
 from recipes.common.data.sources import check_not_input, find_sources, unusual_encodings
+from recipes.common.data.spool import Spool
 from recipes.common.data.writers import check_writable
 from recipes.common.feedback.encoding import Encoded, RowEncoder
 from recipes.common.feedback.prepare import ROWS_PER_CHUNK
@@ -22,6 +23,9 @@ from recipes.common.output import Writer, rows_output, with_columns
 from recipes.reward.model import RewardModel
 from recipes.reward.network import HeadOnBackbone
 from recipes.reward.settings import ScoreSettings
+
+type EncodedRows = list[list[Encoded] | BrokenRow]
+type Chunk = tuple[Sequence[Request], EncodedRows]
 
 
 def _added_columns(
@@ -60,25 +64,29 @@ def _add_doubts(model: RewardModel, run: str) -> None:
 
 
 def score(settings: ScoreSettings, world: World) -> None:
-    with rows_output(settings.output, world) as writer:
-        _score(settings, world, writer)
+    with rows_output(settings.output, world) as writer, Spool[Chunk]() as spool:
+        _score(settings, world, writer, spool)
 
 
-def encoded_requests(chunk: Sequence[Request], rows: RowEncoder, *, together: bool) -> list[list[Encoded] | BrokenRow]:
+def encoded_requests(chunk: Sequence[Request], rows: RowEncoder, *, together: bool) -> EncodedRows:
     sound = iter(rows.encode([request.texts for request in chunk if not request.problem], together=together))
     return [request.problem or next(sound) for request in chunk]
 
 
-def _checked_rows(requests: Iterator[Request], model: RewardModel, skipped: Skipped) -> Iterator[dict[str, Any]]:
-    """Meets every fault that scoring would, so that none can come after hours of it."""
-    for chunk in itertools.batched(requests, ROWS_PER_CHUNK, strict=False):
-        for request, result in zip(chunk, encoded_requests(chunk, model.rows, together=False), strict=True):
+def _checked_rows(
+    chunks: Iterator[Sequence[Request]], rows: RowEncoder, skipped: Skipped, spool: Spool[Chunk]
+) -> Iterator[dict[str, Any]]:
+    """Meets every fault that scoring would, so that none can come after hours of it. The chunks go to `spool`."""
+    for chunk in chunks:
+        encoded = encoded_requests(chunk, rows, together=False)
+        spool.append((chunk, encoded))
+        for request, result in zip(chunk, encoded, strict=True):
             if isinstance(result, BrokenRow):
                 skipped.broken(request.row, result)
             yield request.row.values
 
 
-def _score(settings: ScoreSettings, world: World, writer: Callable[[], Writer]) -> None:
+def _score(settings: ScoreSettings, world: World, writer: Callable[[], Writer], spool: Spool[Chunk]) -> None:
     sources = find_sources([settings.file], None)
     check_not_input(sources, settings.output)
     model = RewardModel.for_command(settings, world)
@@ -86,15 +94,15 @@ def _score(settings: ScoreSettings, world: World, writer: Callable[[], Writer]) 
     if settings.uncertainty:
         _add_doubts(model, settings.run)
 
-    def requests() -> Iterator[Request]:
-        return itertools.islice(read_requests(sources, settings.data, model.scores_steps), settings.data.max_rows)
-
+    requests = itertools.islice(read_requests(sources, settings.data, model.scores_steps), settings.data.max_rows)
+    chunks = itertools.batched(requests, ROWS_PER_CHUNK * world.size, strict=False)
     skipped, truncated = Skipped(settings.data.skip_broken), 0
-    count = world.from_main(lambda: check_writable(settings.output, _checked_rows(requests(), model, skipped)))
+    count = world.from_main(lambda: check_writable(settings.output, _checked_rows(chunks, model.rows, skipped, spool)))
     show_encodings(unusual_encodings(sources, settings.data.encoding))
+    waiting = iter(spool)
     with writer() as write, console.Bar("Scoring", count, "rows") as bar:
-        for chunk in itertools.batched(requests(), ROWS_PER_CHUNK * world.size, strict=False):
-            encoded = encoded_requests(chunk, model.rows, together=False)
+        while checked := world.from_main(lambda: next(waiting, None)):
+            chunk, encoded = checked
             outputs = iter(model.outputs([text for result in encoded if isinstance(result, list) for text in result]))
             for request, result in zip(chunk, encoded, strict=True):
                 added: dict[str, Any] = (

@@ -12,6 +12,7 @@ from helpers import REWARD, here, planted, read_rows, start, summary, train, wri
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from launcher.errors import UserError
+from recipes.common.feedback.encoding import RowEncoder
 from recipes.reward import RewardModel
 
 LORA = ["--model.head", "lora", "--train.learning_rate", 3e-3]
@@ -244,6 +245,14 @@ def test_evaluate_replaces_only_what_it_wrote_or_was_given(named, other, run, pa
         here(REWARD, "evaluate", run, pairs, "--output", tmp_path / f"notes.{named}")
     assert (tmp_path / f"notes.{other}").read_text() == "mine"
     assert {path.name for path in tmp_path.iterdir()} == {"notes.json", "notes.html", f"notes-2.{other}"}
+
+
+def test_score_tokenises_each_row_once(run, tmp_path, monkeypatch):
+    counts, encode = [], RowEncoder.encode
+    monkeypatch.setattr(
+        RowEncoder, "encode", lambda self, rows, **how: counts.append(len(rows)) or encode(self, rows, **how)
+    )
+    assert len(scored(run, write_rows(tmp_path / "a.jsonl", [{"text": "a"}] * 300), tmp_path)) == sum(counts) == 300
 
 
 def test_a_broken_last_row_is_found_before_any_is_scored(run, tmp_path, monkeypatch):
