@@ -4,10 +4,8 @@ import gzip
 import io
 import itertools
 import json
-import pickle
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,9 +20,10 @@ lazy from openpyxl.cell.cell import WriteOnlyCell
 from launcher.errors import UserError
 from launcher.storage import atomic, finite, write_csv
 from recipes.common.data.sources import suffix_of
+from recipes.common.data.spool import Spool
 
 type Values = dict[str, Any]
-type Rows = Callable[[], Iterator[Values]]
+type Rows = Iterable[Values]  # may be read more than once
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 XLSX_CHARACTERS, XLSX_ROWS = 32_767, 1_048_575
 ROWS_PER_GROUP = 8192
@@ -67,27 +66,20 @@ def row_writer(path: Path | None, fallback: IO[str] | None = None) -> Iterator[C
             yield lambda row: file.write(f"{_json(row)}\n".encode(errors="backslashreplace"))
             return
         # A table's columns are known only after its last row.
-        with tempfile.TemporaryFile() as spool:
-            yield lambda row: pickle.dump(row, spool)
-            end = spool.tell()
-
-            def rows() -> Iterator[Values]:
-                spool.seek(0)
-                while spool.tell() < end:
-                    yield pickle.load(spool)
-
-            WHOLE_FILE_WRITERS[suffix](file, rows)
+        with Spool[Values]() as spool:
+            yield spool.append
+            WHOLE_FILE_WRITERS[suffix](file, spool)
 
 
 def _table(rows: Rows) -> Iterator[list[Any]]:
-    columns = list(dict.fromkeys(name for row in rows() for name in row))
+    columns = list(dict.fromkeys(name for row in rows for name in row))
     yield [_cell(name) for name in columns]
-    yield from ([_cell(row.get(name)) for name in columns] for row in rows())
+    yield from ([_cell(row.get(name)) for name in columns] for row in rows)
 
 
 def _write_json(file: IO[bytes], rows: Rows) -> None:
     file.write(b"[")
-    for number, row in enumerate(rows()):
+    for number, row in enumerate(rows):
         file.write(f"{',' * bool(number)}\n{_json(row)}".encode(errors="backslashreplace"))
     file.write(b"\n]\n")
 
@@ -114,7 +106,7 @@ def _write_xlsx(file: IO[bytes], rows: Rows) -> None:
 
 def _write_parquet(file: IO[bytes], rows: Rows) -> None:
     fields: dict[str, Any] = {}  # None for a column whose values have no common type
-    for group in itertools.batched(rows(), ROWS_PER_GROUP, strict=False):
+    for group in itertools.batched(rows, ROWS_PER_GROUP, strict=False):
         for name in dict.fromkeys(name for row in group for name in row):
             try:
                 found = pyarrow.schema([(name, pyarrow.array([row.get(name) for row in group]).type)])
@@ -126,7 +118,7 @@ def _write_parquet(file: IO[bytes], rows: Rows) -> None:
                 fields[name] = None
     schema = pyarrow.schema([found[0] if found else (name, pyarrow.string()) for name, found in fields.items()])
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        for group in itertools.batched(rows(), ROWS_PER_GROUP, strict=False):
+        for group in itertools.batched(rows, ROWS_PER_GROUP, strict=False):
             typed = [{n: v if fields[n] or v is None else str(_cell(v)) for n, v in row.items()} for row in group]
             writer.write_table(pyarrow.Table.from_pylist(typed, schema))
 
