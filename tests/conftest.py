@@ -45,3 +45,10 @@ def pairs(tmp_path_factory):
 def two_ranks():
     with Ranks(processes=2) as ranks:
         yield ranks
+
+
+@pytest.fixture
+def workers_at_once(monkeypatch):
+    """Three workers take all but the first task."""
+    monkeypatch.setenv("RAYON_NUM_THREADS", "3")
+    monkeypatch.setattr("launcher.runtime.workers.ALONE_SECONDS", 0)

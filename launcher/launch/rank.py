@@ -1,10 +1,10 @@
 """A rank: runs the jobs that its RankGroup sends, and reports how each ended."""
 
-import ctypes
 import errno
 import gc
 import os
 import pkgutil
+import select
 import signal
 import sys
 import traceback
@@ -21,9 +21,8 @@ from launcher.launch.group import Job, Outcome
 from launcher.launch.plan import Plan
 from launcher.recipe import load_recipe
 from launcher.runtime import trial_memory
+from launcher.runtime.signals import die_with_parent
 lazy from launcher.runtime.world import join
-
-PR_SET_PDEATHSIG = 1
 
 
 def run_job(job: Job, plan: Plan, store: Path | None, abort: Callable[[str], None] = sys.exit) -> None:
@@ -39,11 +38,19 @@ def run_job(job: Job, plan: Plan, store: Path | None, abort: Callable[[str], Non
     world.barrier()  # a rank that left early would be taken for dead, or never be missed
 
 
+def _output_is_closed() -> bool:
+    watched = select.poll()
+    watched.register(1, select.POLLERR)
+    return bool(watched.poll(0))
+
+
 def describe_failure(error: Exception) -> Outcome:
     if isinstance(error, Stop):
         if not error.status:
             console.say(str(error))
         return Outcome(error.status, str(error), isinstance(error, NeedsRestart))
+    if isinstance(error, BrokenPipeError) and _output_is_closed():
+        return Outcome(128 + signal.SIGPIPE, "The program that was reading the output has closed it.")
     # safetensors wraps the operating system's error in its own.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         return Outcome(
@@ -66,7 +73,7 @@ def _redirect_output(log: Path) -> None:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the launcher, even after kill -9
+    die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.set_threshold(2000, 10, 1000)  # full collections during the imports of torch and transformers take a second
     connection = Connection(int(sys.argv[1]))
@@ -91,7 +98,8 @@ def main() -> None:
             outcome = Outcome()
         except Exception as error:
             outcome = describe_failure(error)
-        sys.stdout.flush()
+        with suppress(BrokenPipeError):
+            sys.stdout.flush()
         with suppress(ConnectionError):  # another rank's failure has already ended the job
             connection.send(outcome)
         if job.log:

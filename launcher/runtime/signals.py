@@ -1,11 +1,14 @@
 """Signals only set a flag; the work acts on it at a safe point."""
 
+import ctypes
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from launcher.errors import Stop
 from launcher.launch.group import STOP_SIGNALS
+
+PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
@@ -30,3 +33,8 @@ def deferred_signals() -> Iterator[StopRequest]:
 
 def interrupted(number: int, saved: str) -> Stop:
     return Stop(f"{signal.Signals(number).name} received. {saved}", status=128 + number)
+
+
+def die_with_parent() -> None:
+    """Even after kill -9."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -9,15 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from launcher import console
 from launcher.errors import UserError
+from launcher.runtime.workers import in_workers
 from launcher.storage import digest
-from recipes.causal_lm.data.answers import AnswerFinder
+from recipes.causal_lm.data.answers import AnswerFinder, Branch
 from recipes.causal_lm.data.chunks import Chunk, bare_pieces, chunks, tokenize_chunks
 from recipes.causal_lm.data.documents import Document, DocumentReader, pieces_of
 from recipes.causal_lm.settings import DocumentSettings
@@ -33,6 +34,7 @@ from recipes.common.text.template import SEAM
 
 CACHE_VERSION = 3
 BATCH_CHARACTERS = 2**21
+CHATS_PER_BATCH = 64
 COLUMNS: frozendict[str, DTypeLike] = frozendict(
     {
         "tokens": np.int32,
@@ -90,15 +92,9 @@ class _Builder:
         else:
             documents = itertools.chain.from_iterable(map(self.reader.read, sources))
         with console.Bar("Tokenising", None) as self.bar:
-            for document in itertools.islice(documents, self.settings.max_rows):
-                try:
-                    if isinstance(document.content, Chat):
-                        self._add_conversation(document.content, document.origin)
-                    else:
-                        self._add_text(document.content, document.origin)
-                except BrokenRow as error:
-                    self.reader.skipped.broken(document.origin, error)
-            self._flush()
+            wanted = itertools.islice(documents, self.settings.max_rows)
+            for are_chats, run in itertools.groupby(wanted, lambda document: isinstance(document.content, Chat)):
+                (self._add_conversations if are_chats else self._add_texts)(run)
         if not self.writer.lengths["length"]:
             name = "--data.text" if isinstance(sources, str) else sources[0].name
             if any(row.reason == "disliked" for row in self.reader.skipped.rows):
@@ -107,11 +103,20 @@ class _Builder:
         encodings = {} if isinstance(sources, str) else unusual_encodings(sources, self.settings.encoding)
         columns = sorted(self.reader.unused_columns)
         fields = self.encoder.template.unused(self.reader.message_fields - {"assistant.weight"})
-        return CorpusFacts(list(self.names), self.reader.skipped.rows, columns, encodings, fields, self.spelled_tokens)
+        skipped = sorted(self.reader.skipped.rows)
+        return CorpusFacts(list(self.names), skipped, columns, encodings, fields, self.spelled_tokens)
 
     @cached_property
     def form(self) -> RenderedForm:
         return RenderedForm(self.encoder)
+
+    def _add_texts(self, documents: Iterable[Document]) -> None:
+        for document in documents:
+            try:
+                self._add_text(cast(Iterable[str], document.content), document.origin)
+            except BrokenRow as error:
+                self.reader.skipped.broken(document.origin, error)
+        self._flush()
 
     def _add_text(self, text: Iterable[str] | str, origin: Row) -> None:
         """Only a rendered conversation keeps the special tokens that it spells."""
@@ -153,12 +158,25 @@ class _Builder:
                 self.open_length = self.open_bytes = 0
         self.bar.advance(self.writer.lengths["tokens"] - before)
 
-    def _add_conversation(self, chat: Chat, origin: Row) -> None:
-        branches = [branch for branch in self.answers.branches(chat) if branch.is_target.any()]
+    def _add_conversations(self, documents: Iterable[Document]) -> None:
+        batches = itertools.batched(documents, CHATS_PER_BATCH, strict=False)
+        tasks = ((batch, [cast(Chat, document.content) for document in batch]) for batch in batches)
+        for batch, found in in_workers(lambda chats: [*map(self._trained_branches, chats)], tasks):
+            for document, branches in zip(batch, found, strict=True):
+                if isinstance(branches, BrokenRow):
+                    self.reader.skipped.broken(document.origin, branches)
+                else:
+                    self._add_branches(branches, document.origin)
+
+    def _trained_branches(self, chat: Chat) -> list[Branch] | BrokenRow:
+        try:
+            return [branch for branch in self.answers.branches(chat) if branch.is_target.any()]
+        except BrokenRow as error:
+            return error
+
+    def _add_branches(self, branches: list[Branch], origin: Row) -> None:
         if not branches:
             self.reader.skipped.add(origin, "no answer")
-        if self.waiting:
-            self._flush()
         for before, branch in zip([None, *branches], branches, strict=False):
             shared = common_length(before.ids, branch.ids) if before else 0
             self.writer.append(tokens=branch.ids, is_target=branch.is_target)

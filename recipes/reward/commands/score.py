@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from launcher import console
 from launcher.errors import UserError
+from launcher.runtime.workers import in_workers
 from launcher.runtime.world import World
 from recipes.common.data.accounts import show_encodings
 from recipes.common.data.rows import BrokenRow, Skipped
@@ -24,8 +26,7 @@ from recipes.reward.model import RewardModel
 from recipes.reward.network import HeadOnBackbone
 from recipes.reward.settings import ScoreSettings
 
-type EncodedRows = list[list[Encoded] | BrokenRow]
-type Chunk = tuple[Sequence[Request], EncodedRows]
+type Chunk = tuple[Sequence[Request], list[list[Encoded] | BrokenRow]]
 
 
 def _added_columns(
@@ -68,17 +69,17 @@ def score(settings: ScoreSettings, world: World) -> None:
         _score(settings, world, writer, spool)
 
 
-def encoded_requests(chunk: Sequence[Request], rows: RowEncoder, *, together: bool) -> EncodedRows:
-    sound = iter(rows.encode([request.texts for request in chunk if not request.problem], together=together))
-    return [request.problem or next(sound) for request in chunk]
+def encoded_chunks(requests: Iterator[Request], size: int, rows: RowEncoder, *, together: bool) -> Iterator[Chunk]:
+    chunks = itertools.batched(requests, size, strict=False)
+    tasks = ((chunk, [request.texts for request in chunk if not request.problem]) for chunk in chunks)
+    for chunk, encoded in in_workers(partial(rows.encode, together=together), tasks):
+        sound = iter(encoded)
+        yield chunk, [request.problem or next(sound) for request in chunk]
 
 
-def _checked_rows(
-    chunks: Iterator[Sequence[Request]], rows: RowEncoder, skipped: Skipped, spool: Spool[Chunk]
-) -> Iterator[dict[str, Any]]:
+def _checked_rows(chunks: Iterator[Chunk], skipped: Skipped, spool: Spool[Chunk]) -> Iterator[dict[str, Any]]:
     """Meets every fault that scoring would, so that none can come after hours of it. The chunks go to `spool`."""
-    for chunk in chunks:
-        encoded = encoded_requests(chunk, rows, together=False)
+    for chunk, encoded in chunks:
         spool.append((chunk, encoded))
         for request, result in zip(chunk, encoded, strict=True):
             if isinstance(result, BrokenRow):
@@ -95,9 +96,9 @@ def _score(settings: ScoreSettings, world: World, writer: Callable[[], Writer], 
         _add_doubts(model, settings.run)
 
     requests = itertools.islice(read_requests(sources, settings.data, model.scores_steps), settings.data.max_rows)
-    chunks = itertools.batched(requests, ROWS_PER_CHUNK * world.size, strict=False)
+    chunks = encoded_chunks(requests, ROWS_PER_CHUNK * world.size, model.rows, together=False)
     skipped, truncated = Skipped(settings.data.skip_broken), 0
-    count = world.from_main(lambda: check_writable(settings.output, _checked_rows(chunks, model.rows, skipped, spool)))
+    count = world.from_main(lambda: check_writable(settings.output, _checked_rows(chunks, skipped, spool)))
     show_encodings(unusual_encodings(sources, settings.data.encoding))
     waiting = iter(spool)
     with writer() as write, console.Bar("Scoring", count, "rows") as bar:

@@ -26,7 +26,7 @@ from recipes.common.feedback.unlabelled import Request, read_requests
 from recipes.common.output import rows_output, with_columns
 from recipes.common.rewards.features import Features, Texts
 from recipes.reward.commands.cached import features_of
-from recipes.reward.commands.score import encoded_requests
+from recipes.reward.commands.score import encoded_chunks
 from recipes.reward.linear.picking import pick, worth
 from recipes.reward.linear.selection import DOUBTS
 from recipes.reward.model import RewardModel
@@ -87,8 +87,8 @@ def _read_pool(requests: Iterator[Request], model: RewardModel, settings: Select
     pool, skipped, trained = Pool(), Skipped(settings.data.skip_broken), TrainedTexts.of_run(settings.run)
     seen: set[bytes] = set()
     numbers = itertools.count()
-    for chunk in itertools.batched(requests, ROWS_PER_CHUNK, strict=False):
-        for request, encoded in zip(chunk, encoded_requests(chunk, model.rows, together=True), strict=True):
+    for chunk in encoded_chunks(requests, ROWS_PER_CHUNK, model.rows, together=True):
+        for request, encoded in zip(*chunk, strict=True):
             number = next(numbers)
             if isinstance(encoded, BrokenRow):
                 skipped.broken(request.row, encoded)

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -259,3 +260,12 @@ def test_a_broken_last_row_is_found_before_any_is_scored(run, tmp_path, monkeypa
     monkeypatch.setattr(RewardModel, "outputs", lambda *_: pytest.fail("it scored"))
     with pytest.raises(UserError, match="line 601"):
         scored(run, write_rows(tmp_path / "a.jsonl", [{"text": "a"}] * 600 + [{}]), tmp_path)
+
+
+def test_score_stops_without_a_traceback_when_its_reader_leaves(run, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "water", "padding": "x" * 1000}] * 500)
+    process = start("-m", REWARD, "score", run, path, stderr=subprocess.PIPE)
+    assert "score" in json.loads(process.stdout.readline())
+    process.stdout.close()
+    assert process.stderr.read().endswith("Stopped: The program that was reading the output has closed it.\n")
+    assert process.wait() == 141
