@@ -28,7 +28,6 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
-LONG_CHARACTERS = 2000
 BATCH_CHARACTERS = 2**20  # the tokenizer holds over a hundred bytes for each
 
 
@@ -95,8 +94,8 @@ class Encoder:
         return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
     def tokenize(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Exactly these texts; no token is added. A long turn that several of them have is tokenised once."""
-        pieces = [self._turn_starts.split(text) if len(text) > LONG_CHARACTERS else text.split(SEAM) for text in texts]
+        """Exactly these texts; no token is added. A turn that several of them have is tokenised once."""
+        pieces = [self._turn_starts.split(text) for text in texts]
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(pieces)))
         encoded = (
             np.array(encoding.ids, np.int32)
@@ -114,8 +113,10 @@ class Encoder:
             return re.compile(SEAM)
         whole = [token.content for token in added if token.special and not token.normalized]
         in_others = "\0".join(token.content[1:] for token in added)
-        starts = [re.escape(word) for word in whole if word not in in_others]
-        return re.compile(f"{SEAM}|(?={'|'.join(starts)})" if starts else SEAM)
+        starts = [word for word in whole if word not in in_others] or [SEAM]
+        # Mistral has hundreds of them, which would each be tried at every character.
+        initials = re.escape("".join({SEAM, *(word[0] for word in starts)}))
+        return re.compile(f"(?=[{initials}])(?:{SEAM}|(?={'|'.join(map(re.escape, starts))}))")
 
     def token_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """A text's ids, and the place in the text at which each token ends."""
