@@ -4,13 +4,13 @@ import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Self
+from typing import Self, cast
 
 from launcher.errors import UserError
 
 
 class Spool[T]:
-    """Append all the items, and then iterate."""
+    """Append all the items, and then iterate, or fetch them by the places that `append` gave."""
 
     def __enter__(self) -> Self:
         self.file, self.count = tempfile.TemporaryFile(), 0
@@ -20,7 +20,8 @@ class Spool[T]:
         with suppress(OSError):  # after a write that failed, closing tries it again
             self.file.close()
 
-    def append(self, item: T) -> None:
+    def append(self, item: T) -> int:
+        start = self.file.tell()
         try:
             pickle.dump(item, self.file)
             self.file.flush()
@@ -28,6 +29,11 @@ class Spool[T]:
             place = tempfile.gettempdir()
             raise UserError(f"The rows cannot wait in {place}: {error}. Set TMPDIR to a folder with room.") from error
         self.count += 1
+        return start
+
+    def at(self, place: int) -> T:
+        self.file.seek(place)
+        return cast(T, pickle.load(self.file))
 
     def __iter__(self) -> Iterator[T]:
         self.file.seek(0)

@@ -1,11 +1,8 @@
 """The `audit` command: a run's labelled rows, with those first that the other rows contradict most."""
 
 import itertools
-import pickle
-import tempfile
-from collections.abc import Iterator
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +12,7 @@ from launcher.run_folder import SETTINGS
 from launcher.runtime.world import World
 from launcher.settings.parse import read_yaml
 from recipes.common.data.sources import Source, check_not_input, find_sources
+from recipes.common.data.spool import Spool
 from recipes.common.data.writers import check_writable
 from recipes.common.feedback.account import show_account
 from recipes.common.feedback.examples import Examples
@@ -48,18 +46,12 @@ def audit(settings: AuditSettings, world: World) -> None:
         examples, suspicions = _judge_labels(settings, trained, saved, sources, world)
         if not world.is_main:
             return
-        with tempfile.TemporaryFile() as spool:
+        with Spool[dict[str, Any]]() as spool:
             places = _spool_rows(examples, suspicions, RecordReader(sources, trained.data, None), settings.where, spool)
-
-            def rows() -> Iterator[dict[str, Any]]:
-                for place in places[: settings.count]:
-                    spool.seek(place)
-                    yield pickle.load(spool)
-
-            count = check_writable(settings.output, rows())
+            count = check_writable(settings.output, map(spool.at, places[: settings.count]))
             with writer() as write:
-                for row in rows():
-                    write(row)
+                for place in places[: settings.count]:
+                    write(spool.at(place))
         console.say(
             f"Wrote {count:,} rows to {settings.output or 'standard output'}, the most suspect first. "
             f"{(suspicions > LIKELY_WRONG).sum():,} have a suspicion above {LIKELY_WRONG}."
@@ -89,7 +81,7 @@ def _judge_labels(
 
 
 def _spool_rows(
-    examples: Examples, suspicions: np.ndarray, reader: RecordReader, where: bool, spool: IO[bytes]
+    examples: Examples, suspicions: np.ndarray, reader: RecordReader, where: bool, spool: Spool[dict[str, Any]]
 ) -> np.ndarray:
     """Their places in the spool, the most suspect first. A row is as suspect as its worst example."""
     by_record = dict(zip(examples.column("record").tolist(), suspicions.tolist(), strict=True))
@@ -97,7 +89,7 @@ def _spool_rows(
     places, values = [], []
     for _, of_row in itertools.groupby(judged, lambda _: reader.rows_read):
         value, row = max(of_row, key=lambda entry: entry[0])
-        places.append(spool.tell())
+        added = {"suspicion": value} | ({"where": row.where} if where else {})
+        places.append(spool.append(with_columns(row.values, added)))
         values.append(value)
-        pickle.dump(with_columns(row.values, {"suspicion": value} | ({"where": row.where} if where else {})), spool)
     return np.array(places)[np.argsort(np.negative(values), kind="stable")]
