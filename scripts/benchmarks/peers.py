@@ -73,7 +73,9 @@ def build_reward_trainer(options: dict[str, Any]) -> Any:
     model.config.pad_token_id = options["pad_id"]
     return RewardTrainer(
         model,
-        RewardConfig(max_length=None, per_device_eval_batch_size=1, **arguments(options)),
+        RewardConfig(
+            max_length=None, per_device_eval_batch_size=1, dataset_num_proc=options.get("workers"), **arguments(options)
+        ),
         train_dataset=read(options["data"], options.get("rows")),
         eval_dataset=read(options["validation"]) if "validation" in options else None,
         processing_class=tokenizer,
@@ -107,6 +109,16 @@ def dpo_trainer(options: dict[str, Any]) -> dict[str, Any]:
 
 def prepare_pairs(options: dict[str, Any]) -> None:
     build_reward_trainer(options)
+
+
+def prepare_chats(options: dict[str, Any]) -> None:
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"])
+    tokenizer.chat_template = tokenizer.chat_template or options["template"]
+    config = SFTConfig(max_length=None, dataset_num_proc=options["workers"], **arguments(options))
+    model = load(transformers.AutoModelForCausalLM, options)
+    SFTTrainer(model, config, train_dataset=read(options["data"]), processing_class=tokenizer)
 
 
 def evaluate_pairs(options: dict[str, Any]) -> None:

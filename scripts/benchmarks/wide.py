@@ -11,6 +11,8 @@ from typing import Any
 import reward
 from harness import Bench, Timing, parser
 
+from recipes.common.text.encoder import PLAIN_TEMPLATE
+
 Pair = tuple[Timing, Timing | None]  # ours, and the peer's if there is one
 ATTRIBUTES = ("helpfulness", "correctness", "coherence")
 FIT = """
@@ -59,11 +61,20 @@ class Cases:
         flags = ["--data.text", self.text[:400], "--train.max_steps", 1, "--lora.rank", rank]
         return self.bench.ours("recipes.causal_lm", *flags).details["run"]
 
-    def prepare_pairs(self, count: int) -> Pair:
-        data = self.pairs(count)
+    def prepared(self, recipe: str, function: str, data: str, **options: Any) -> Pair:
+        """The peer's time is the better of one process and one to a core."""
         flags = ["--dry_run", "--model.name", self.bench.model, "--data.train", data]
-        peer = self.peer("prepare_pairs", data=data, head="linear", pad_id=1, batch_size=reward.BATCH_SIZE)
-        return self.bench.command("-m", "recipes.reward", *flags), peer
+        options |= {"data": data, "batch_size": reward.BATCH_SIZE}
+        peers = [self.peer(function, **options, workers=workers) for workers in (None, self.bench.plan.cores)]
+        return self.bench.command("-m", recipe, *flags), min(peers, key=lambda timing: timing.process)
+
+    def prepare_pairs(self, count: int) -> Pair:
+        return self.prepared("recipes.reward", "prepare_pairs", self.pairs(count), head="linear", pad_id=1)
+
+    def prepare_chats(self, count: int) -> Pair:
+        roles = ("user", "assistant") * 3
+        data = self.rows(count, lambda: {"messages": [{"role": role, "content": self.passage(30)} for role in roles]})
+        return self.prepared("recipes.causal_lm", "prepare_chats", data, template=PLAIN_TEMPLATE)
 
     def prepare_text(self, megabytes: int) -> Pair:
         path = self.bench.new_folder() / "text.txt"
@@ -183,6 +194,7 @@ class Cases:
         kinds = ("pairs", "verdicts", "rankings", "thumbs", "ratings", "steps")
         return {
             "prepare_pairs": (self.prepare_pairs, 3000, "pairs"),
+            "prepare_chats": (self.prepare_chats, 3000, "conversations"),
             "prepare_text": (self.prepare_text, 2, "MB"),
             **{kind: (partial(self.feedback, kind), 500, "rows") for kind in kinds},
             **{name: (partial(self.labelling, name), 500, "rows") for name in ("audit", "select", "compare")},

@@ -119,6 +119,8 @@ def read_turn(value: Any, name: str) -> Message:
         for key, item in value.items()
         if key not in ("role", "from", "content", "value") and item not in (None, "", [], {})
     }
+    if not fields and isinstance(content, str) and speaker not in CALLERS:  # nearly every turn
+        return message(role, as_text(content, f"{name}: content"))
     calls = [*as_list(fields.pop("tool_calls"), "tool_calls")] if fields.get("tool_calls", "[]") != "[]" else []
     fields.pop("tool_calls", None)
     calls += _listed(_decoded(fields.pop("function_call", [])))
