@@ -38,7 +38,7 @@ def _do(task: Any) -> Any:
 def in_workers[Key, Task, Result](
     work: Callable[[Task], Result], tasks: Iterable[tuple[Key, Task]]
 ) -> Iterator[tuple[Key, Result]]:
-    """Each key with its task's result; results and errors come in order. Keys stay here. `work` must change nothing.
+    """Each key with its task's result; results and errors come in order. Keys stay here. What `work` changes is lost.
 
     It takes the cores that the launcher gave to the tokenizer, and so none in a program of the user's.
     """

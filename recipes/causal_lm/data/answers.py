@@ -4,6 +4,7 @@ An answer is what the template adds to the prompt for it, up to the token that e
 differently once others follow, as by dropping its reasoning, that turn gets a branch of its own.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from recipes.common.text.template import PROBE, SEAM
 from recipes.common.text.turns import REASONING_FIELDS, Message, message
 
 OPENED = re.compile(rf"{OPEN}\s*({CLOSE}\s*)?$")
+FEW_ANSWERS = 6  # up to here, two renderings of each whole context cost less than three of a short one
 
 
 @dataclass
@@ -44,6 +46,7 @@ def _is_trained(turn: Message) -> bool:
 class AnswerFinder:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.template = encoder, encoder.template
+        self.last_opening = "", ""
 
     def branches(self, chat: Chat) -> list[Branch]:
         """Each trained answer is a target in exactly one."""
@@ -53,10 +56,16 @@ class AnswerFinder:
         trained = [number for number, turn in enumerate(chat.messages) if _is_trained(turn)]
         if not trained:
             return []
-        single = self._as_one_text(chat, trained[-1]) if len(trained) > 2 else None
-        first = next(number for number, turn in enumerate(chat.messages) if turn["role"] != "system")
-        probe = self.template.can.text(*chat.messages[:first], message("user", PROBE), tools=chat.tools)
+        single = self._as_one_text(chat, trained[-1]) if len(trained) > FEW_ANSWERS else None
+        probe = self._before_any_question(chat)
         return [self._tokenized(text, probe) for text in ([single] if single else self._turn_by_turn(chat, trained))]
+
+    def _before_any_question(self, chat: Chat) -> str:
+        """Most conversations open as the one before them did."""
+        system = [*itertools.takewhile(lambda turn: turn["role"] == "system", chat.messages)]
+        if (key := repr((system, chat.tools))) != self.last_opening[0]:
+            self.last_opening = key, self.template.can.text(*system, message("user", PROBE), tools=chat.tools)
+        return self.last_opening[1]
 
     def _tokenized(self, text: Text, opening: str) -> Branch:
         ids, ends = self.encoder.token_ends(text.text)

@@ -1,6 +1,7 @@
 """What is trained of a conversation is what the model would have written itself, under any template."""
 
 import json
+import random
 import re
 
 import numpy as np
@@ -184,6 +185,35 @@ def test_a_masked_turn_is_context_only(shown, family):
     branches = shown(rows, family)
     assert [("Right" in text, "Wrong" in text) for text in trained(branches)] == [(True, False)] * len(rows)
     assert all("Wrong" in branch for branch in branches)
+
+
+EXCHANGES = [
+    [user("Why?"), assistant("So.")],
+    [user(" How? "), assistant(" Thus.\n")],
+    [user("Sure?"), assistant("<think>\nHm.\n</think>\n\nYes.")],
+    [user("Sum?"), assistant("Wrong.") | {"weight": 0}],
+]
+
+
+@FAMILIES
+def test_the_way_for_long_conversations_finds_what_turn_by_turn_finds(family, monkeypatch):
+    finder, rng = AnswerFinder(encoder_like(family)), random.Random(0)
+
+    def found(chat, few_answers):
+        monkeypatch.setattr("recipes.causal_lm.data.answers.FEW_ANSWERS", few_answers)
+        return [(b.ids.tolist(), b.is_target.tolist(), b.opening, b.size) for b in finder.branches(chat)]
+
+    for _ in range(20):
+        chat = Chat([turn for exchange in rng.choices(EXCHANGES, k=rng.randint(2, 8)) for turn in exchange])
+        assert found(chat, 0) == found(chat, 100)
+
+
+def test_each_conversation_has_its_own_opening():
+    finder = AnswerFinder(encoder := encoder_like("llama3"))
+    for system in ("Be brief.", "Be brief.", "Answer at great length."):
+        (branch,) = finder.branches(Chat([{"role": "system", "content": system}, user("Why?"), assistant("So.")]))
+        assert system in encoder.decode(branch.ids[: branch.opening])
+        assert encoder.decode(branch.ids[branch.opening :]).startswith("Why?")
 
 
 def test_a_template_that_keeps_its_turns_is_rendered_in_linear_time(monkeypatch):
