@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -41,8 +41,8 @@ class Timing:
 class Bench:
     """One device, one precision and one scratch folder for all contenders."""
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.model = arguments.model
+    def __init__(self, arguments: argparse.Namespace, combine_peaks: Callable[[Iterable[int]], int] = sum) -> None:
+        self.model, self.combine_peaks = arguments.model, combine_peaks
         self.plan: Plan = make_plan(LaunchSettings(), Outer(dict(os.environ)))
         self.precision = self.plan.precision(arguments.precision)
         self._scratch = tempfile.TemporaryDirectory()
@@ -73,7 +73,7 @@ class Bench:
             output = log.read()
         if process.returncode:
             raise RuntimeError(output[-3000:])
-        return seconds, sum(peaks.values()) / 2**20, output
+        return seconds, self.combine_peaks(peaks.values()) / 2**20, output
 
     def ours(self, recipe: str, *flags: object, cache: Path | None = None) -> Timing:
         run = self.new_folder()

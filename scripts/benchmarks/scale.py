@@ -33,7 +33,8 @@ if __name__ == "__main__":
     flags.add_argument("--rows", nargs="*", type=int, default=[20_000, 200_000])
     flags.add_argument("--megabytes", nargs="*", type=int, default=[100, 1000])
     given = flags.parse_args()
-    bench, text, first = Bench(given), given.text.read_text(), {}
+    # A sum would count the pages that workers share with their rank several times, and so hide growth.
+    bench, text, first = Bench(given, combine_peaks=max), given.text.read_text(), {}
     write_tiny_model(tiny := bench.new_folder(), bench.model)
     for count in given.rows:
         figures = pairs_at_scale(bench, tiny, Cases(bench, text, 1).pairs(count, prompt=24, answer=12))
