@@ -24,11 +24,12 @@ from recipes.common.model.loading import BackboneSpec, copy_weights, load_model
 from recipes.common.packing.cpu_attention import cpu_kernel
 from recipes.common.packing.kernel_choice import gpu_kernel
 from recipes.common.packing.tree_layout import TreeLayout, to_device
-from recipes.common.packing.trees import pack, pad
+from recipes.common.packing.trees import pack, pad, rounded_up
 from recipes.common.settings import TextRunSettings
 
 FINAL_NORMS = ("norm", "ln_f", "final_layer_norm")
 LEAST_LANE_WIDTH = 256
+GPU_ROW_MULTIPLE = 128  # cuBLAS plans its products anew for each length of row, which takes as long as a 1B pass
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Backbone(nn.Module):
         self.projections = install(self.model, list(self.layers), spec.dtype, **options)
         on_gpu = device.type == "cuda" and spec.packed
         self.kernel = gpu_kernel(spec.attention, device, spec.dtype, spec.base.heads) if on_gpu else cpu_kernel
+        self.row_multiple = GPU_ROW_MULTIPLE if on_gpu else 1
 
     @property
     def decoder(self) -> Any:
@@ -107,7 +109,7 @@ class Backbone(nn.Module):
     def _collate(self, texts: Sequence[np.ndarray], reads: Sequence[np.ndarray], part: Part) -> Batch:
         inputs: dict[str, Any]
         if self.packed:
-            tree = pack(texts)
+            tree = rounded_up(pack(texts), self.row_multiple)
             arrays, paths = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}, tree.paths
             inputs = {"token_tree": TreeLayout(tree, self.device), "tree_kernel": self.kernel}
         else:

@@ -2,11 +2,11 @@
 
 Packed, the texts form a tree: in sorted order each shares its opening tokens with the one before, and adds only its
 own branch to a single row. So no shared token is computed twice, whether it is a pair's prompt or a system prompt
-that every row repeats, and none is padding. The price is an attention function that knows the tree.
+that every row repeats, and no text is padded. The price is an attention function that knows the tree.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -86,6 +86,20 @@ def pack(texts: Sequence[np.ndarray]) -> Tree:
             branch_paths.append(path)
             size += new
     return Tree(np.concatenate(tokens), np.concatenate(positions), paths, list(map(len, tokens)), branch_paths)
+
+
+def rounded_up(tree: Tree, multiple: int) -> Tree:
+    """With a last branch that no text sees. It repeats the first token, so it overflows only if that token does."""
+    size = len(tree.tokens)
+    if not (spare := -size % multiple):
+        return tree
+    return replace(
+        tree,
+        tokens=np.pad(tree.tokens, (0, spare), constant_values=tree.tokens[0]),
+        positions=np.pad(tree.positions, (0, spare)),
+        branch_lengths=[*tree.branch_lengths, spare],
+        branch_paths=[*tree.branch_paths, np.arange(size, size + spare)],
+    )
 
 
 def pad(texts: Sequence[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:

@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModel, BitsAndBytesConfig, LlavaConfig
 
 from launcher.runtime.world import DTYPES
 from recipes.common.fused import projection
-from recipes.common.model.backbone import Backbone
+from recipes.common.model.backbone import GPU_ROW_MULTIPLE, Backbone
 from recipes.common.model.base_model import PACKED_TYPES, find_base_model
 from recipes.common.model.loading import BackboneSpec
 from recipes.common.packing import attention
-from recipes.common.packing.trees import KEYS_PER_TOKEN, pack, related_groups, tree_size
+from recipes.common.packing.trees import KEYS_PER_TOKEN, pack, related_groups, rounded_up, tree_size
 from recipes.common.settings import LoraSettings
 
 CPU = torch.device("cpu")
@@ -78,7 +78,7 @@ def test_states_and_gradients_equal_the_plain_model(tiny, kind, tuning, gpu_kern
     backbone, plain = backbone_of(tiny(kind), tuning=tuning), AutoModel.from_pretrained(tiny(kind))
     if gpu_kernel:
         monkeypatch.setattr(attention, "varlen_attn", flash_on_the_cpu)
-        backbone.kernel = attention.flash_kernel
+        backbone.kernel, backbone.row_multiple = attention.flash_kernel, GPU_ROW_MULTIPLE
     assert backbone.packed == (kind in PACKED_TYPES)
     if tuning == "lora":
         inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), plain)
@@ -143,6 +143,16 @@ def test_a_tree_holds_each_prefix_once_and_gives_every_text_back(rows, budget):
         members = [arrays[index] for index in group]
         assert size == max(tree_size(members), sum(map(len, members)) // KEYS_PER_TOKEN)
         assert size <= budget or len(group) == 1
+
+
+@pytest.mark.parametrize("size", [1, 127, 128, 129])
+def test_a_gpus_row_is_rounded_up_with_tokens_that_compute_what_the_first_does(llama, size):
+    tree, backbone = rounded_up(pack([text := np.arange(5, 5 + size)]), 128), backbone_of(llama)
+    assert len(tree.tokens) == sum(tree.branch_lengths) == (128 if size <= 128 else 256)
+    backbone.row_multiple = 128
+    batch = backbone.collate([text], [np.arange(size)])
+    states = backbone.decoder(**batch.inputs, use_cache=False)[0][0]
+    torch.testing.assert_close(states[size:], states[:1].expand_as(states[size:]))
 
 
 def test_a_norm_weight_of_zero_keeps_the_plain_gradient(llama):
