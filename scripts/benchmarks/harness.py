@@ -43,6 +43,7 @@ class Bench:
 
     def __init__(self, arguments: argparse.Namespace, combine_peaks: Callable[[Iterable[int]], int] = sum) -> None:
         self.model, self.combine_peaks = arguments.model, combine_peaks
+        self.peer_settings: dict[str, Any] = arguments.peer
         self.plan: Plan = make_plan(LaunchSettings(), Outer(dict(os.environ)))
         self.precision = self.plan.precision(arguments.precision)
         self._scratch = tempfile.TemporaryDirectory()
@@ -121,7 +122,7 @@ class Bench:
         return Timing(result.get("seconds", seconds), seconds, result.get("gpu_gib") or peak, result)
 
     def fastest(self, function: str, candidates: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
-        """The peer's fastest settings, tried on a small part of the data. A trainer also tries the device's aid."""
+        """The peer's fastest settings, tried on a small part of the data. A trainer also tries the device's aids."""
 
         def seconds(candidate: dict[str, Any]) -> float:
             try:
@@ -133,20 +134,31 @@ class Bench:
             print(f"  search, {function} {candidate}: {taken:.1f} s", flush=True)
             return taken
 
-        aid, can_try = (
-            ({"liger": True}, find_spec("liger_kernel")) if self.plan.gpus else ({"ranks": 2}, self.plan.cores > 1)
-        )
-        can_try = can_try and function.endswith("trainer")
-        if len(candidates) == 1 and not can_try:
+        if self.peer_settings:
+            return self.peer_settings
+        aids = self._aids(function)
+        if len(candidates) == 1 and not aids:
             return candidates[0]
         least, best = min(((seconds(candidate), candidate) for candidate in candidates), key=lambda entry: entry[0])
-        return best | aid if can_try and seconds(best | aid) < least else best
+        for aid in aids:
+            if (taken := seconds(best | aid)) < least:
+                least, best = taken, best | aid
+        return best
+
+    def _aids(self, function: str) -> list[dict[str, Any]]:
+        if not function.endswith("trainer"):
+            return []
+        if not self.plan.gpus:
+            return [{"ranks": 2}] * (self.plan.cores > 1)
+        samplers = ("batch_rebalance", "group_by_length") if function == "reward_trainer" else ()
+        return [{"sampling": name} for name in samplers] + [{"liger": True}] * bool(find_spec("liger_kernel"))
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     built = argparse.ArgumentParser(description=description)
     built.add_argument("--model", default=MODEL)
     built.add_argument("--precision", default="auto")
+    built.add_argument("--peer", type=json.loads, default={}, help="JSON settings that a search found, to skip it")
     return built
 
 

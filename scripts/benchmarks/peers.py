@@ -38,6 +38,9 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
         "fp16": ON_GPU and options["precision"] == "fp16",
         "use_cpu": not ON_GPU,
         "use_liger_kernel": options.get("liger", False),
+        "liger_kernel_config": {"fused_linear_cross_entropy": options.get("fused_loss", False)},
+        "train_sampling_strategy": options.get("sampling", "random"),
+        "remove_unused_columns": "sampling" not in options,  # the sampler needs `length`
         "save_strategy": "steps" if "save_every" in options else "no",
         "save_steps": options.get("save_every", 0),
         "report_to": "none",
@@ -71,12 +74,15 @@ def build_reward_trainer(options: dict[str, Any]) -> Any:
     # The rows hold the end token after every answer, and the classifier pools by the pad token.
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(options["pad_id"])
     model.config.pad_token_id = options["pad_id"]
+    pairs = read(options["data"], options.get("rows"))
+    if "sampling" in options:
+        pairs = pairs.add_column("length", [max(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in pairs])
     return RewardTrainer(
         model,
         RewardConfig(
             max_length=None, per_device_eval_batch_size=1, dataset_num_proc=options.get("workers"), **arguments(options)
         ),
-        train_dataset=read(options["data"], options.get("rows")),
+        train_dataset=pairs,
         eval_dataset=read(options["validation"]) if "validation" in options else None,
         processing_class=tokenizer,
         peft_config=lora("SEQ_CLS") if options["head"] == "lora" else None,
@@ -155,9 +161,8 @@ def generate(options: dict[str, Any]) -> None:
 def trainer(options: dict[str, Any]) -> dict[str, Any]:
     model = get_peft_model(load(transformers.AutoModelForCausalLM, options, use_cache=False), lora("CAUSAL_LM"))
     blocks = read(options["data"], options.get("rows")).map(lambda row: {"labels": row["input_ids"]})
-    return timed(
-        transformers.Trainer(model, transformers.TrainingArguments(**arguments(options)), train_dataset=blocks)
-    )
+    config = transformers.TrainingArguments(**arguments(options | {"fused_loss": True}))
+    return timed(transformers.Trainer(model, config, train_dataset=blocks))
 
 
 def sft_trainer(options: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ if __name__ == "__main__":
     bench, text, first = Bench(given, combine_peaks=max), given.text.read_text(), {}
     write_tiny_model(tiny := bench.new_folder(), bench.model)
     for count in given.rows:
-        figures = pairs_at_scale(bench, tiny, Cases(bench, text, 1).pairs(count, prompt=24, answer=12))
+        figures = pairs_at_scale(bench, tiny, Cases(bench, text).pairs(count, prompt=24, answer=12))
         first = first or figures
         for name, (seconds, peak) in figures.items():
             growth = f"{seconds / first[name][0]:.1f}x the time and {peak / first[name][1]:.2f}x the memory"

@@ -28,9 +28,8 @@ if __name__ == "__main__":
     print(f"sweep {seconds:.0f} s, one cold run {cold.process:.0f} s: {seconds / cold.process:.2f}x", flush=True)
     trained = cold.details["data"]["rows_used"] - cold.details["data"]["rows_held_out"]
     rows, epochs = (given.peer_rows, 1) if given.peer_rows else (trained, 3)
-    peer = bench.peer(
-        "reward_trainer", **tokenise_for_peer(bench, given.data, rows), head="linear", micro_batch=1, epochs=epochs
-    )
+    options = tokenise_for_peer(bench, given.data, rows) | (bench.peer_settings or {"micro_batch": 1})
+    peer = bench.peer("reward_trainer", **options, head="linear", epochs=epochs)
     trial = peer.process - peer.work + peer.work * (trained / rows) * (3 / epochs)
     print(
         f"TRL, timed on {rows} rows for {epochs} epoch(s): {trial:.0f} s a trial; "

@@ -25,9 +25,9 @@ RewardModel.fit([json.loads(line) for line in open(sys.argv[1])], **json.loads(s
 class Cases:
     """Each method times one feature at a size. Rows are passages cut at random from the text."""
 
-    def __init__(self, bench: Bench, text: str, micro_batch: int) -> None:
+    def __init__(self, bench: Bench, text: str) -> None:
         self.bench, self.text, self.words, self.rng = bench, text, text.split(), random.Random(0)
-        self.peer = partial(bench.peer, micro_batch=micro_batch)
+        self.peer = partial(bench.peer, **bench.peer_settings or {"micro_batch": 1})
 
     def passage(self, mean_words: int) -> str:
         start = self.rng.randrange(len(self.words) - 2 * mean_words)
@@ -220,9 +220,8 @@ if __name__ == "__main__":
     flags.add_argument("text", type=Path, help="a long UTF-8 text")
     flags.add_argument("--cases", nargs="+", help="default: all")
     flags.add_argument("--factors", nargs="+", type=int, default=[1, 10], help="multiples of each case's small size")
-    flags.add_argument("--micro_batch", type=int, default=1, help="the peer's best, as reward.py finds it")
     given = flags.parse_args()
-    cases = Cases(Bench(given), given.text.read_text(), given.micro_batch).by_name()
+    cases = Cases(Bench(given), given.text.read_text()).by_name()
     for name in given.cases or cases:
         case, small, unit = cases[name]
         for factor in given.factors:
