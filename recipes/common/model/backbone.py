@@ -29,7 +29,7 @@ from recipes.common.settings import TextRunSettings
 
 FINAL_NORMS = ("norm", "ln_f", "final_layer_norm")
 LEAST_LANE_WIDTH = 256
-GPU_ROW_MULTIPLE = 128  # cuBLAS plans its products anew for each length of row, which takes as long as a 1B pass
+GPU_ROW_MULTIPLE = 128  # cuBLAS plans its products anew for each length of row
 
 
 @dataclass(frozen=True)
